@@ -1,0 +1,41 @@
+PYTHON ?= python3
+ENGINE ?= local
+BIN := .venv/bin
+
+.PHONY: demo test lint services bench constraints clean
+
+demo: .venv/.demo $(if $(filter spark,$(ENGINE)),.venv/.spark)
+	$(BIN)/python examples/demo.py --engine $(ENGINE)
+
+test: .venv/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+services:
+	bash scripts/install-services.sh
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+constraints: $(BIN)/uv
+	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet --output-file constraints.txt
+
+clean:
+	rm -rf .venv .services .demo .bench
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Headrace needs Python 3.11 or later: make PYTHON=python3.11 ..."; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+
+# Each stamp stands for one extra of pyproject.toml.
+.venv/.%: pyproject.toml constraints.txt | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[$*]'
+	@touch $@

@@ -1,0 +1,143 @@
+"""The embedded engine: every core of this machine, and no JVM."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace._arrays import run_starts
+from headrace._errors import HeadraceError, require
+from headrace._format.schema import ROWS_PER_FILE, SEGMENT_LEVEL
+from headrace._progress import progress
+from headrace._storage.delta_log import open_log
+from headrace._storage.location import Location
+from headrace._storage.process import core_count
+from headrace._units import MIB
+from headrace_indexing._engines import Item, Result
+from headrace_indexing._planning.tasks import Task
+from headrace_indexing._writing.packs import run_task
+from headrace_indexing._writing.rows import LEVELS_IN_ROUND, ROUND_BITS, in_key_order, roll_up
+from headrace_indexing._writing.tables import DataFile, write_file, write_version
+
+# Processes take a moment to start, and pay off from about here. Threads would share HDF5's lock.
+_BYTES_FOR_PROCESSES = 256 * MIB
+_FILES_FOR_PROCESSES = 200
+
+
+class LocalEngine:
+    def __init__(self, locations: Sequence[Location]) -> None:
+        in_this_process = any(location.protocol == "memory" for location in locations)
+        self._may_spawn = not in_this_process and not multiprocessing.current_process().daemon
+        self._workers = core_count()
+        self._threads = ThreadPoolExecutor(self._workers, "headrace-ingest")
+        self._processes: Executor | None = None
+
+    def map(
+        self, function: Callable[[Item], Result], items: Sequence[Item], label: str
+    ) -> list[Result]:
+        results = []
+        with progress(label, len(items)) as advance:
+            for result in self._in_order(function, items, len(items) >= _FILES_FOR_PROCESSES):
+                results.append(result)
+                advance(1)
+        return results
+
+    def stage(self, tasks: Sequence[Task], staging: Location) -> pa.Table:
+        top_levels = {task.tree: task.top_level for task in tasks}
+        is_large = sum(task.raw_bytes for task in tasks) >= _BYTES_FOR_PROCESSES
+        files = _Files(staging)
+
+        def block_rows() -> Iterator[pa.Table]:
+            with progress("Writing blocks", sum(task.block_count for task in tasks)) as advance:
+                for rows in self._in_order(run_task, tasks, is_large):
+                    files.add(rows)
+                    advance(len(rows))
+                    yield rows
+            files.flush()
+
+        summaries, below = [], block_rows()
+        for level in range(
+            LEVELS_IN_ROUND, max(top_levels.values()) + LEVELS_IN_ROUND + 1, LEVELS_IN_ROUND
+        ):
+            summaries.append(pa.concat_tables(roll_up(rows, top_levels) for rows in _rounds(below)))
+            below = iter([summaries[-1].filter(pc.field("level") == level)])
+        rows, is_segment = (
+            in_key_order(pa.concat_tables(summaries)),
+            pc.field("level") == SEGMENT_LEVEL,
+        )
+        files.add(rows.filter(~is_segment))
+        files.flush()
+        with open_log(staging) as log, staging.errors("write"):
+            write_version(log, None, files.written)
+        return rows.filter(is_segment)
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        if self._processes is not None:
+            self._processes.shutdown(kill_workers=True)  # type: ignore[call-arg]
+
+    def _in_order(
+        self, function: Callable[[Item], Result], items: Iterable[Item], is_large: bool
+    ) -> Iterator[Result]:
+        if is_large and self._may_spawn and self._workers > 1 and self._processes is None:
+            # Unlike multiprocessing, loky neither forks nor runs the user's script again.
+            loky = require("loky", "ingest", "Ingesting on several cores")
+            self._processes = loky.ProcessPoolExecutor(self._workers)
+        executor = self._processes or self._threads
+        running: deque[Future[Result]] = deque()
+        try:
+            for item in items:
+                running.append(executor.submit(function, item))
+                if len(running) > 4 * self._workers:
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
+        except BrokenExecutor:
+            raise HeadraceError(
+                "A worker process died. The machine may be out of memory, or a damaged file may "
+                "have crashed its library."
+            ) from None
+
+
+def _rounds(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Regroup sorted rows into the sets that `roll_up` takes."""
+
+    def pieces() -> Iterator[tuple[tuple[int, int], pa.Table]]:
+        for rows in tables:
+            trees, groups = np.asarray(rows["tree"]), np.asarray(rows["node"]) >> ROUND_BITS
+            for start, stop in itertools.pairwise([*run_starts(trees, groups), len(rows)]):
+                yield (trees[start], groups[start]), rows.slice(start, stop - start)
+
+    for _, group in itertools.groupby(pieces(), lambda piece: piece[0]):
+        yield pa.concat_tables(rows for _, rows in group)
+
+
+class _Files:
+    def __init__(self, staging: Location) -> None:
+        self._staging = staging
+        self._waiting: list[pa.Table] = []
+        self._count = 0
+        self.written: list[DataFile] = []
+
+    def add(self, rows: pa.Table) -> None:
+        self._waiting.append(rows)
+        self._count += len(rows)
+        if self._count >= ROWS_PER_FILE:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._count:
+            rows = pa.concat_tables(self._waiting)
+            for first in range(0, self._count, 2 * ROWS_PER_FILE):
+                name = f"part-{len(self.written):05d}.parquet"
+                self.written.append(
+                    write_file(self._staging, name, rows.slice(first, 2 * ROWS_PER_FILE))
+                )
+        self._waiting, self._count = [], 0

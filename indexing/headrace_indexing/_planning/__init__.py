@@ -1,0 +1,1 @@
+"""From what files hold to a manifest and the tasks that fill it."""

@@ -1,0 +1,1 @@
+"""From files to what they hold: formats, and the CF conventions."""

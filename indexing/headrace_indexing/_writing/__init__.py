@@ -1,0 +1,1 @@
+"""From tasks to packs, index rows and one commit."""

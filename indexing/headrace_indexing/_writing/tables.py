@@ -1,0 +1,103 @@
+"""Parquet files of index rows, and Delta commits that add them to a table."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from deltalake import Schema
+from deltalake.transaction import (
+    AddAction,
+    CommitProperties,
+    RemoveAction,
+    create_table_with_add_actions,
+)
+
+from headrace._errors import StorageError
+from headrace._format.schema import KEY_COLUMNS, ROW_SCHEMA, ROWS_PER_GROUP, TABLE_PROPERTIES
+from headrace._storage.delta_log import DeltaLog
+from headrace._storage.location import Location
+from headrace_indexing._writing.rows import in_key_order
+
+_REPETITIVE = ["level", "tree", "variable", "segment", "key", "encoding"]
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: str
+    size: int
+    rows: int
+    # Of `KEY_COLUMNS`.
+    lows: Sequence[int]
+    highs: Sequence[int]
+
+
+def write_file(table: Location, name: str, rows: pa.Table) -> DataFile:
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        in_key_order(rows),
+        sink,
+        row_group_size=ROWS_PER_GROUP,
+        compression="zstd",
+        use_dictionary=_REPETITIVE,
+        write_statistics=[*KEY_COLUMNS, "min", "max"],
+        write_page_checksum=True,
+        store_schema=False,
+    )
+    content = memoryview(sink.getvalue())
+    (table / name).write(content)
+    ends = [pc.min_max(rows[column]).as_py() for column in KEY_COLUMNS]
+    return DataFile(
+        name, len(content), len(rows), *([end[n] for end in ends] for n in ("min", "max"))
+    )
+
+
+def write_version(
+    log: DeltaLog,
+    after: int | None,
+    added: Sequence[DataFile],
+    removed: Sequence[str] = (),
+    metadata: dict[str, Any] | None = None,
+) -> None:
+    """Write the version that follows `after`, or fail if another writer has."""
+    now = int(time.time() * 1000)
+    actions = [AddAction(file.path, file.size, {}, now, True, _statistics(file)) for file in added]
+    schema, properties = (
+        Schema.from_arrow(ROW_SCHEMA),
+        CommitProperties(metadata, max_commit_retries=0),
+    )
+    if after is None:
+        create_table_with_add_actions(
+            log.uri,
+            schema,
+            actions,
+            configuration=TABLE_PROPERTIES,
+            storage_options=log.options,
+            commit_properties=properties,
+        )
+    else:
+        table = log.load(after)
+        if table is None:
+            raise StorageError(f"The table {log.location} has disappeared.")
+        removals = [RemoveAction(path, True, now) for path in removed]
+        table.create_write_transaction(
+            [*actions, *removals], "append", schema, commit_properties=properties
+        )
+    log.publish(0 if after is None else after + 1)
+
+
+def _statistics(file: DataFile) -> str:
+    return json.dumps(
+        {
+            "numRecords": file.rows,
+            "minValues": dict(zip(KEY_COLUMNS, file.lows, strict=True)),
+            "maxValues": dict(zip(KEY_COLUMNS, file.highs, strict=True)),
+            "nullCount": dict.fromkeys(KEY_COLUMNS, 0),
+        }
+    )

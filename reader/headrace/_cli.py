@@ -1,0 +1,180 @@
+"""The reader's commands, and what all commands share."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import headrace
+from headrace._errors import HeadraceError
+from headrace._units import format_bytes
+
+_SHOWN_ROWS = 20
+
+app = typer.Typer(
+    name="headrace",
+    help="A tensor lakehouse: index array files, and query them with SQL.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+DatasetArgument = Annotated[str, typer.Argument(metavar="DATASET", help="A folder or URL.")]
+VersionOption = Annotated[int | None, typer.Option(help="The version to read (default: latest).")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+WindowOption = Annotated[
+    str | None, typer.Option(metavar="DIM=N,...", help="The window's lengths.")
+]
+StorageOption = Annotated[
+    list[str] | None,
+    typer.Option("--storage-option", metavar="NAME=VALUE", help="Such as endpoint_url=URL."),
+]
+
+
+def run() -> None:
+    """Run a command, and print what is raised on purpose without a traceback."""
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        app()
+    except HeadraceError as error:
+        sys.exit(f"Error: {error}")
+
+
+def pairs(texts: list[str] | None, flag: str) -> dict[str, str]:
+    found = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not equals or not name.strip() or name.strip() in found:
+            raise HeadraceError(f"{flag} takes NAME=VALUE, with each name once.")
+        found[name.strip()] = value.strip()
+    return found
+
+
+def lengths(text: str | None, flag: str) -> dict[str, int]:
+    try:
+        return {dim: int(n) for dim, n in pairs(text.split(",") if text else [], flag).items()}
+    except (ValueError, HeadraceError):
+        raise HeadraceError(f"{flag} takes lengths such as time=4,lat=128; got {text!r}.") from None
+
+
+@app.command()
+def info(
+    dataset: DatasetArgument,
+    version: VersionOption = None,
+    as_json: JsonOption = False,
+    storage_option: StorageOption = None,
+) -> None:
+    """Describe a dataset, from the root of its index.
+
+    Example: headrace info s3://bucket/era5
+    """
+    from headrace._describe import describe
+
+    found = describe(
+        headrace.open(dataset, version, pairs(storage_option, "--storage-option"))._index
+    )
+    if as_json:
+        print(json.dumps(found, indent=2))
+        return
+    print(f"{found['dataset']}, version {found['version']}, growing along {found['along']}\n")
+    _print_table(
+        ["dimension", "size", "first", "last"],
+        [
+            [dim, axis["size"], axis["first"], axis["last"]]
+            for dim, axis in found["dimensions"].items()
+        ],
+    )
+    print()
+    _print_table(
+        ["variable", "dimensions", "type", "block", "min", "max", "missing", "stored"],
+        [
+            [
+                name,
+                ", ".join(facts["dims"]),
+                facts["dtype"],
+                " x ".join(map(str, facts["block"])),
+                facts["min"],
+                facts["max"],
+                f"{facts['missing'] / facts['cells']:.1%}",
+                format_bytes(facts["stored_bytes"]),
+            ]
+            for name, facts in found["variables"].items()
+        ],
+    )
+
+
+@app.command()
+def query(
+    dataset: DatasetArgument,
+    sql: Annotated[str, typer.Argument(metavar="SQL", help="A condition, or a whole SELECT.")],
+    window: WindowOption = None,
+    stride: Annotated[
+        str | None, typer.Option(metavar="DIM=N,...", help="Default: the window.")
+    ] = None,
+    gaps: Annotated[
+        str, typer.Option(help="'allow' keeps windows that span missing steps.")
+    ] = "skip",
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Print the plan, not the windows.")
+    ] = False,
+    output: Annotated[
+        Path | None, typer.Option(help="Write every window to a .parquet or .csv file.")
+    ] = None,
+    version: VersionOption = None,
+    storage_option: StorageOption = None,
+) -> None:
+    """List the windows that match some SQL.
+
+    Example: headrace query era5 "max(tp) > 0.02" --window time=4,lat=128,lon=128 --explain
+    """
+    if output is not None and output.suffix.lower() not in (".parquet", ".csv"):
+        raise HeadraceError(f"--output takes a .parquet or .csv file, not {output}.")
+    opened = headrace.open(dataset, version, pairs(storage_option, "--storage-option"))
+    selection = opened.query(
+        sql,
+        lengths(window, "--window"),
+        stride=lengths(stride, "--stride"),
+        gaps=gaps,  # type: ignore[arg-type]
+    )
+    if explain or not len(selection):
+        print(selection.explain())
+    if output is not None:
+        _write_table(selection.to_arrow(), output)
+        print(f"Wrote {len(selection):,} windows to {output}")
+    elif len(selection) and not explain:
+        from headrace._query.table import window_table
+
+        shown = window_table(selection._plan, _SHOWN_ROWS)
+        _print_table(shown.column_names, [list(row.values()) for row in shown.to_pylist()])
+        more = " (--output writes them all)" if len(selection) > len(shown) else ""
+        print(f"{len(selection):,} windows{more}")
+
+
+def _write_table(table: Any, path: Path) -> None:
+    import pyarrow as pa
+    from pyarrow import csv, parquet
+
+    from headrace._storage.location import Location
+
+    sink = pa.BufferOutputStream()
+    (csv.write_csv if path.suffix.lower() == ".csv" else parquet.write_table)(table, sink)
+    Location.parse(os.path.abspath(path)).write(memoryview(sink.getvalue()))
+
+
+def _print_table(header: list[str], rows: list[list[Any]]) -> None:
+    def text(value: Any) -> str:
+        shown = "" if value is None else f"{value:.7g}" if isinstance(value, float) else str(value)
+        # Names come from files, and must not drive the terminal.
+        return shown if shown.isprintable() else repr(shown)
+
+    lines = [list(map(text, row)) for row in [header, *rows]]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())

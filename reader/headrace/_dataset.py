@@ -1,0 +1,104 @@
+"""One version of a dataset."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+from headrace._arrays import Array
+from headrace._coords import Coords
+from headrace._errors import QueryError, UnknownNameError, suggest
+from headrace._index.tree import Index
+from headrace._loader.ranks import once_for_all_ranks
+from headrace._query.layout import lengths_by_dimension
+from headrace._query.literals import plain_parameter
+from headrace._query.plan import Plan, Request
+from headrace._selection import Selection
+from headrace._storage.location import Location
+from headrace._units import whole_number
+from headrace._view import View
+
+
+def open(
+    url: str | os.PathLike[str],
+    version: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Open the latest version of a dataset, or the given one. Later commits do not change it."""
+    version = None if version is None else whole_number(version, "version")
+    return Dataset(Index.open(Location.parse(url, storage_options), version))
+
+
+class Dataset:
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self._names = tuple(index.manifest.variables)
+
+    @property
+    def version(self) -> int:
+        return self._index.snapshot.version
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(self._index.manifest.sizes)
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return self._index.manifest.data_variables
+
+    @property
+    def coords(self) -> Mapping[str, Array]:
+        return Coords(self._index, {})
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return copy.deepcopy(self._index.manifest.attrs)
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{dim}: {size}" for dim, size in self.sizes.items())
+        return (
+            f"<headrace.Dataset {self._index.location}, version {self.version} ({sizes}) "
+            f"{', '.join(self.variables)}>"
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.variables)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> View:
+        if name not in self._names:
+            hint = "It is a coordinate: see `coords`. " if name in self.coords else ""
+            raise UnknownNameError(
+                f"There is no variable {name!r}. {hint}{suggest(str(name), self._names)}"
+            )
+        return View(self._index, self._index.manifest.variables[name])
+
+    def query(
+        self,
+        sql: str = "SELECT * FROM windows",
+        window: Mapping[str, int] | None = None,
+        *,
+        stride: Mapping[str, int] | None = None,
+        params: Mapping[str, Any] | None = None,
+        gaps: Literal["skip", "allow"] = "skip",
+    ) -> Selection:
+        """The windows that a full scan would select. `docs/queries.md` has the rules."""
+        manifest = self._index.manifest
+        if not isinstance(params or {}, Mapping):
+            raise QueryError("`params` maps names to values, as in {'limit': 300} for :limit.")
+        request = Request(
+            sql,
+            lengths_by_dimension(window, manifest, "window"),
+            lengths_by_dimension(stride, manifest, "stride"),
+            {str(name): plain_parameter(name, value) for name, value in (params or {}).items()},
+            gaps,
+        )
+        plan = Plan(self._index, request)
+        if any(term.aggregates for term in plan.layout.terms):
+            name = f"plan/{plan.question}/{self.version}"
+            plan.verdicts = once_for_all_ranks(name, lambda: plan.verdicts)
+        return Selection(plan)

@@ -1,0 +1,1 @@
+"""The storage format: what the writer and the reader must agree on."""

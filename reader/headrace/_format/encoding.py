@@ -1,0 +1,147 @@
+"""How a block's bytes become the values that users get."""
+
+from __future__ import annotations
+
+import json
+import math
+import struct
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from typing import Any
+
+import numcodecs
+import numpy as np
+import xxhash
+
+from headrace._arrays import Array
+from headrace._errors import StorageError
+from headrace._lazy import cached_property
+
+# Only codecs that turn bytes into bytes: a dataset must not be able to name `pickle`.
+_CODECS = frozenset({"blosc", "zstd", "zlib", "gzip", "shuffle"})
+_BLOSC_SIZES = struct.Struct("<4xI4xI")
+
+
+def checksum(data: bytes | memoryview) -> int:
+    """XXH3-64 as a signed number, since Delta has no unsigned types."""
+    digest = xxhash.xxh3_64_intdigest(data)
+    return digest - (digest >> 63 << 64)
+
+
+@dataclass(frozen=True)
+class ValueRules:
+    """CF's rules for turning stored numbers into values: what is missing, and the packing."""
+
+    markers: tuple[float, ...] = ()
+    valid_min: float | None = None
+    valid_max: float | None = None
+    scale: float | None = None
+    offset: float | None = None
+    # The type in which `stored * scale + offset` is worked out.
+    arithmetic: str = "float64"
+
+    @property
+    def packed(self) -> bool:
+        return self.scale is not None or self.offset is not None
+
+    def missing(self, stored: Array) -> Array | None:
+        """Which cells the rules declare missing, or None if there is no such rule."""
+        tests = [stored == marker for marker in self.markers]
+        if self.valid_min is not None:
+            tests.append(stored < self.valid_min)
+        if self.valid_max is not None:
+            tests.append(stored > self.valid_max)
+        for test in tests[1:]:
+            tests[0] |= test
+        return tests[0] if tests else None
+
+    def apply(self, stored: Array, out: Array, fill: float) -> None:
+        """Write the values of `stored` to `out`, with `fill` where they are missing."""
+        if self.packed:
+            values = stored.astype(self.arithmetic)
+            with np.errstate(over="ignore", invalid="ignore"):
+                if self.scale is not None:
+                    values *= self.scale
+                if self.offset is not None:
+                    values += self.offset
+                out[...] = values
+        else:
+            out[...] = stored
+        missing = self.missing(stored)
+        if missing is not None and missing.any():
+            out[missing] = fill
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """One block's stored form. `shape`, `origin` and `axes` are None where it is just the box."""
+
+    dtype: str
+    codecs: tuple[dict[str, Any], ...]
+    rules: ValueRules | None = None
+    shape: tuple[int, ...] | None = None
+    origin: tuple[int, ...] | None = None
+    axes: tuple[int, ...] | None = None
+
+    def to_json(self) -> str:
+        fields = {name: value for name, value in asdict(self).items() if value is not None}
+        return json.dumps(fields, separators=(",", ":"), sort_keys=True)
+
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def from_json(text: str) -> Encoding:
+        fields = json.loads(text)
+        for codec in fields["codecs"]:
+            if codec.get("id") not in _CODECS:
+                raise StorageError(
+                    f"A block uses the codec {codec.get('id')!r}, which this Headrace does not "
+                    f"read. It reads {', '.join(sorted(_CODECS))}."
+                )
+        rules = fields.pop("rules", None)
+        return Encoding(
+            dtype=fields.pop("dtype"),
+            rules=rules and ValueRules(**{**rules, "markers": tuple(rules.get("markers", ()))}),
+            **{name: tuple(value) for name, value in fields.items()},
+        )
+
+    @cached_property
+    def _chain(self) -> list[Any]:
+        return [numcodecs.get_codec(dict(codec)) for codec in self.codecs]
+
+    @cached_property
+    def _direct_dtype(self) -> np.dtype[Any] | None:
+        """The dtype of the arrays that Blosc can fill in one step, if it can."""
+        plain = self.rules is None and self.shape is None and self.axes is None
+        only_blosc = [codec["id"] for codec in self.codecs] == ["blosc"]
+        return np.dtype(self.dtype) if plain and only_blosc else None
+
+    def encode(self, stored: Array) -> bytes:
+        data: Any = stored
+        for codec in self._chain:
+            data = codec.encode(data)
+        return bytes(data)
+
+    def decode(self, data: memoryview, out: Array, fill: float) -> None:
+        """Fill `out`, a C-contiguous array shaped like the block's box."""
+        if self._direct_dtype is not None and self._direct_dtype == out.dtype:
+            if len(data) < 16 or _BLOSC_SIZES.unpack_from(data) != (out.nbytes, len(data)):
+                raise ValueError(f"it does not hold the {out.nbytes} bytes of its box")
+            numcodecs.blosc.decompress(data, out)
+            return
+        stored = self._stored_box(data, out.shape)
+        if self.rules is None:
+            out[...] = stored
+        else:
+            self.rules.apply(stored, out, fill)
+
+    def _stored_box(self, data: Any, box: tuple[int, ...]) -> Array:
+        for codec in reversed(self._chain):
+            data = codec.decode(data)
+        shape = self.shape or box
+        axes = self.axes or tuple(range(len(box)))
+        stored = np.frombuffer(data, self.dtype)
+        if stored.size != math.prod(shape):
+            raise ValueError(f"it holds {stored.size} cells instead of {math.prod(shape)}")
+        stored = stored.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes))
+        origin = self.origin or (0,) * len(box)
+        return stored[tuple(slice(at, at + size) for at, size in zip(origin, box, strict=True))]

@@ -1,0 +1,169 @@
+"""The manifest: one version's dimensions, variables, coordinates and segment table."""
+
+from __future__ import annotations
+
+import base64
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from headrace._arrays import Array
+from headrace._errors import HeadraceError
+from headrace._format.schema import FANOUT_BITS, FORMAT_VERSION, SEGMENT_LEVEL
+from headrace._lazy import cached_property
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    tree: int
+    dims: tuple[str, ...]
+    dtype: str
+    block: tuple[int, ...]
+    nodata: int | None = None
+    attrs: dict[str, Any] = field(default_factory=dict)
+    # Latitude or longitude of a curvilinear grid: stored in blocks, but not part of `SELECT *`.
+    is_coordinate: bool = False
+    # Of a static variable's values, so that later files can be checked against it.
+    digest: str | None = None
+
+    @cached_property
+    def fill(self) -> float:
+        """What a missing cell is delivered as."""
+        return float("nan") if np.dtype(self.dtype).kind == "f" else self.nodata or 0
+
+    def is_valid(self, values: Array) -> Array:
+        if values.dtype.kind == "f":
+            return np.asarray(values == values)
+        if self.nodata is None:
+            return np.ones(values.shape, bool)
+        return np.asarray(values != self.nodata)
+
+
+@dataclass(frozen=True, eq=False)
+class Coordinate:
+    """Labels along one dimension, or one label (`dim` None). With a calendar, they are times."""
+
+    dim: str | None
+    values: Array
+    calendar: str | None = None
+    attrs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A run of steps along the growing dimension. The segments before it give its position."""
+
+    id: int
+    length: int
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    id: str
+    sizes: dict[str, int]
+    along: str
+    variables: dict[str, Variable]
+    coordinates: dict[str, Coordinate]
+    segments: tuple[Segment, ...]
+    attrs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def data_variables(self) -> tuple[str, ...]:
+        return tuple(name for name, found in self.variables.items() if not found.is_coordinate)
+
+    def shape(self, variable: Variable) -> tuple[int, ...]:
+        return tuple(self.sizes[dim] for dim in variable.dims)
+
+    def root_level(self, variable: Variable) -> int:
+        last_slot = len(self.segments) - 1 if self.along in variable.dims else 0
+        return SEGMENT_LEVEL + -(-last_slot.bit_length() // FANOUT_BITS)
+
+    @cached_property
+    def segment_positions(self) -> dict[int, int]:
+        starts = np.cumsum([0, *(segment.length for segment in self.segments)]).tolist()
+        return {segment.id: at for segment, at in zip(self.segments, starts, strict=False)}
+
+    def coordinate(self, name: str) -> Coordinate:
+        """A stored coordinate, or the positions of a dimension that has none."""
+        return self.coordinates.get(name) or Coordinate(name, np.arange(self.sizes[name]))
+
+    def time_of(self, dim: str) -> Coordinate | None:
+        name = time_coordinate(self.coordinates, dim)
+        return None if name is None else self.coordinates[name]
+
+    def to_json(self) -> str:
+        return json.dumps(
+            {
+                "format": FORMAT_VERSION,
+                "id": self.id,
+                "sizes": self.sizes,
+                "along": self.along,
+                "variables": [asdict(variable) for variable in self.variables.values()],
+                "coordinates": {
+                    name: {**vars(coordinate), "values": _pack(coordinate.values)}
+                    for name, coordinate in self.coordinates.items()
+                },
+                "segments": [[segment.id, segment.length] for segment in self.segments],
+                "attrs": self.attrs,
+            }
+        )
+
+    @staticmethod
+    def from_json(text: str, where: str) -> Manifest:
+        fields = json.loads(text)
+        if fields["format"] > FORMAT_VERSION:
+            raise HeadraceError(
+                f"{where} has format {fields['format']}, and this Headrace reads up to format "
+                f"{FORMAT_VERSION}. Upgrade Headrace."
+            )
+        return Manifest(
+            id=fields["id"],
+            sizes=fields["sizes"],
+            along=fields["along"],
+            variables={
+                found["name"]: Variable(
+                    **{**found, "dims": tuple(found["dims"]), "block": tuple(found["block"])}
+                )
+                for found in fields["variables"]
+            },
+            coordinates={
+                name: Coordinate(**{**found, "values": _unpack(found["values"])})
+                for name, found in fields["coordinates"].items()
+            },
+            segments=tuple(Segment(*found) for found in fields["segments"]),
+            attrs=fields["attrs"],
+        )
+
+
+def time_coordinate(coordinates: Mapping[str, Coordinate], dim: str) -> str | None:
+    """The name of the times along a dimension: its own coordinate, or one that CF calls time."""
+    for name, found in sorted(coordinates.items(), key=lambda item: item[0] != dim):
+        is_main = name == dim or found.attrs.get("standard_name") == "time"
+        if found.dim == dim and found.calendar and is_main:
+            return name
+    return None
+
+
+def _pack(values: Array) -> dict[str, Any]:
+    values = values.astype(values.dtype.newbyteorder("<"))
+    # Differences make a regular axis compress to almost nothing.
+    differences = values.dtype == "<i8" and values.ndim == 1
+    stored = np.diff(values, prepend=0) if differences else values
+    return {
+        "dtype": values.dtype.str,
+        "shape": values.shape,
+        "differences": differences,
+        "data": base64.b64encode(zlib.compress(stored.tobytes())).decode(),
+    }
+
+
+def _unpack(packed: dict[str, Any]) -> Array:
+    stored = np.frombuffer(zlib.decompress(base64.b64decode(packed["data"])), packed["dtype"])
+    values = (np.cumsum(stored) if packed["differences"] else stored).reshape(packed["shape"])
+    values.flags.writeable = False
+    return values

@@ -1,0 +1,122 @@
+"""Times as int64 microseconds since 1970-01-01 in their own CF calendar."""
+
+from __future__ import annotations
+
+import datetime
+import re
+import warnings
+from typing import Any
+
+import cftime
+import numpy as np
+
+from headrace._arrays import Array
+
+SECOND = 1_000_000
+DAY = 86_400 * SECOND
+
+_UNITS = "microseconds since 1970-01-01"
+_MICROSECOND = datetime.timedelta(microseconds=1)
+_GREGORIAN_REFORM = -12_219_292_800 * SECOND
+_CALENDAR_ALIASES = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
+_ISO_TIME = re.compile(
+    r"(-?\d{4,6})-(\d\d?)-(\d\d?)"
+    r"(?:[T ](\d\d?):(\d\d)(?::(\d\d)(?:\.(\d{1,6})0*)?)?)?\s*(?:Z|UTC|\+00(?::?00)?)?"
+)
+_CLOCK_FIELDS = {"hour": (3600 * SECOND, 24), "minute": (60 * SECOND, 60), "second": (SECOND, 60)}
+_DATE_FIELDS = {"year": "year", "month": "month", "day": "day", "dayofyear": "dayofyr"}
+FIELDS = (*_DATE_FIELDS, *_CLOCK_FIELDS)
+
+
+def canonical_calendar(name: str) -> str:
+    name = name.strip().lower()
+    return _CALENDAR_ALIASES.get(name, name)
+
+
+def from_cf(values: Array, units: str, calendar: str) -> Array:
+    """Decode CF numbers. Raises ValueError if the units or the calendar make no sense."""
+    origin, one_later = _dates(np.array([0, 1]), calendar, units)
+    unit = (one_later - origin) // _MICROSECOND
+    start = _since_epoch(origin)
+    if not np.all(np.abs(values.astype(np.float64) * unit + start) < 2.0**62):
+        raise ValueError("some values are missing or out of range")
+    if values.dtype.kind != "f":
+        return np.asarray(values.astype(np.int64) * unit + start)
+    whole = np.floor(values).astype(np.float64)
+    times = whole.astype(np.int64) * unit + np.rint((values - whole) * unit).astype(np.int64)
+    times += start
+    # 1/24 of a day has no exact float: take the round time within the number's own precision.
+    slack = np.spacing(np.abs(values)).astype(np.float64) * unit + 1
+    snapped = times
+    for step in (SECOND, 60 * SECOND):
+        nearest = (times + step // 2) // step * step
+        snapped = np.where(np.abs(nearest - times) <= slack / 2 + 1, nearest, snapped)
+    return np.asarray(snapped)
+
+
+def parse(text: str, calendar: str) -> int:
+    """A date or time in ISO form. Raises ValueError if the calendar has no such moment."""
+    match = _ISO_TIME.fullmatch(text.strip())
+    if not match:
+        raise ValueError("write it as 'YYYY-MM-DD' or 'YYYY-MM-DD HH:MM:SS', in UTC")
+    *fields, fraction = match.groups()
+    numbers = [int(field or 0) for field in fields] + [int((fraction or "").ljust(6, "0"))]
+    with warnings.catch_warnings(action="ignore", category=cftime.CFWarning):
+        return _since_epoch(cftime.datetime(*numbers, calendar=calendar))
+
+
+def field(times: Array, name: str, calendar: str) -> Array:
+    """One of `FIELDS` for each time."""
+    if name in _CLOCK_FIELDS:
+        unit, count = _CLOCK_FIELDS[name]
+        return np.asarray(times // unit % count)
+    days, inverse = np.unique(times // DAY, return_inverse=True)
+    found = [getattr(date, _DATE_FIELDS[name]) for date in _dates(days * DAY, calendar)]
+    return np.array(found, np.int64)[inverse].reshape(times.shape)
+
+
+def to_user(times: Array, calendar: str) -> Array:
+    """datetime64 where that type can hold the calendar, and cftime objects elsewhere."""
+    if calendar == "proleptic_gregorian" or (
+        calendar == "standard" and np.all(times >= _GREGORIAN_REFORM)
+    ):
+        return times.astype("datetime64[us]")
+    return _dates(times.ravel(), calendar).reshape(times.shape)
+
+
+def to_text(times: Array, calendar: str) -> list[str]:
+    return [date.isoformat(" ") for date in _dates(np.ravel(times), calendar)]
+
+
+def gaps_after(times: Array, calendar: str) -> Array:
+    """For each time but the last, whether steps of a regular axis are missing after it.
+
+    An axis is regular if its shortest step, in fixed time or in months, makes up at least half
+    of its steps, and the other steps are multiples of it.
+    """
+    steps = np.abs(np.diff(times))
+    none = np.zeros(len(steps), bool)
+    if len(steps) < 2 or steps.min() == 0 or steps.min() == steps.max():
+        return none
+    if steps.min() >= 27 * DAY:
+        months = field(times, "year", calendar) * 12 + field(times, "month", calendar)
+        month_steps = np.abs(np.diff(months))
+        if month_steps.min() > 0 and np.ptp(field(times, "day", calendar)) <= 3:
+            steps = month_steps
+    multiples = steps / steps.min()
+    whole = np.rint(multiples)
+    if np.all(np.abs(multiples - whole) <= 0.01 * whole) and np.mean(whole == 1) >= 0.5:
+        return np.asarray(whole > 1)
+    return none
+
+
+def _dates(numbers: Array, calendar: str, units: str = _UNITS) -> Array:
+    if not numbers.size:
+        return np.empty(0, object)
+    with warnings.catch_warnings(action="ignore", category=cftime.CFWarning):
+        return np.asarray(cftime.num2date(numbers, units, calendar))
+
+
+def _since_epoch(date: Any) -> int:
+    epoch = cftime.datetime(1970, 1, 1, calendar=date.calendar, has_year_zero=date.has_year_zero)
+    return int((date - epoch) // _MICROSECOND)

@@ -1,0 +1,1 @@
+"""The statistics hierarchy, read on demand."""

@@ -1,0 +1,217 @@
+"""The index's Parquet files, fetched a row group at a time and cached."""
+
+from __future__ import annotations
+
+import io
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from headrace._arrays import Array, run_starts
+from headrace._format.schema import EXACT_COLUMNS, INDEX_FOLDER, KEY_COLUMNS, ROW_SCHEMA
+from headrace._storage.delta_log import Snapshot
+from headrace._storage.fetcher import Fetcher
+from headrace._storage.read import Part, Read
+from headrace._units import KIB, MIB
+
+# A file up to this size is fetched whole; of a larger one, this much brings the footer.
+_TAIL_BYTES = 256 * KIB
+_CACHE_BYTES = 48 * MIB
+_PLANNING_COLUMNS = [name for name in ROW_SCHEMA.names if name not in (*EXACT_COLUMNS, "variable")]
+_INT64 = np.iinfo(np.int64)
+
+
+@dataclass(eq=False)
+class _Footer:
+    metadata: Any
+    size: int
+    tail: memoryview
+    # For each row group: its byte range, and the bounds of its key columns.
+    spans: list[tuple[int, int]]
+    lows: Array
+    highs: Array
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.tail) + 10 * int(self.metadata.serialized_size)
+
+
+class RowGroup:
+    """A decoded row group, split by level and tree."""
+
+    def __init__(self, table: pa.Table) -> None:
+        keys = [np.asarray(table[name]) for name in KEY_COLUMNS]
+        order = np.lexsort(keys[::-1])
+        if np.any(np.diff(order) != 1):
+            table, keys = table.take(order), [key[order] for key in keys]
+        starts = run_starts(keys[0], keys[1]).tolist()
+        self.tables = {
+            (int(keys[0][start]), int(keys[1][start])): table.slice(start, stop - start)
+            for start, stop in zip(starts, [*starts[1:], len(table)], strict=False)
+        }
+        self.converted: dict[tuple[int, int], Array] = {}
+        # Room for the converted rows too.
+        self.nbytes = 2 * table.nbytes + 16 * KIB
+
+
+class IndexFiles:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._cache: OrderedDict[Any, Any] = OrderedDict()
+        self._cached_bytes = 0
+        self.lock = threading.Lock()
+
+    def find(
+        self, fetcher: Fetcher, wanted: Sequence[tuple[int, int, Array]]
+    ) -> list[list[RowGroup]]:
+        """For each (level, tree, sorted (n, 2) node ranges), the row groups that may hold it."""
+        snapshot = self._snapshot
+        files = [_may_hold(snapshot.lows, snapshot.highs, *rows) for rows in wanted]
+        footers = self._footers(fetcher, {file for found in files for file in found})
+        places = [
+            [
+                (file, group)
+                for file in found
+                for group in _may_hold(footers[file].lows, footers[file].highs, *rows)
+            ]
+            for rows, found in zip(wanted, files, strict=True)
+        ]
+        groups = self._groups(fetcher, footers, {place for found in places for place in found})
+        return [[groups[place] for place in found] for found in places]
+
+    def whole_files(self, fetcher: Fetcher, files: Iterable[int]) -> list[pa.Table]:
+        """Every column of some small files, for writers."""
+
+        def parse(buffers: list[memoryview]) -> pa.Table:
+            return _open(pa.BufferReader(buffers[0])).read(use_threads=False).cast(ROW_SCHEMA)
+
+        sizes = self._snapshot.sizes
+        return fetcher.fetch(self._read(file, 0, int(sizes[file]), parse) for file in files)
+
+    def _footers(self, fetcher: Fetcher, files: set[int]) -> dict[int, _Footer]:
+        found = self._cached(files)
+        tails = dict.fromkeys(files - found.keys(), _TAIL_BYTES)
+        while tails:
+            reads = []
+            for file, tail in tails.items():
+                size = int(self._snapshot.sizes[file])
+                reads.append(self._read(file, max(size - tail, 0), size, partial(_footer, size)))
+            outcomes = dict(zip(tails, fetcher.fetch(reads), strict=True))
+            tails = {file: more for file, more in outcomes.items() if isinstance(more, int)}
+            found |= self._store({file: outcomes[file] for file in outcomes.keys() - tails.keys()})
+        return found
+
+    def _groups(
+        self, fetcher: Fetcher, footers: dict[int, _Footer], places: set[tuple[int, int]]
+    ) -> dict[tuple[int, int], RowGroup]:
+        found = self._cached(places)
+        loaded, reads = {}, {}
+        for file, group in sorted(places - found.keys()):
+            footer = footers[file]
+            start, stop = footer.spans[group]
+            tail_start = footer.size - len(footer.tail)
+            if start >= tail_start:
+                try:
+                    loaded[file, group] = _row_group(footer, group, tail_start, [footer.tail])
+                    continue
+                except (OSError, pa.ArrowException):
+                    pass  # Damaged on the way; the fetcher tries again and reports.
+            parse = partial(_row_group, footer, group, start)
+            reads[file, group] = self._read(file, start, stop, parse)
+        loaded.update(zip(reads, fetcher.fetch(reads.values()), strict=True))
+        return found | self._store(loaded)
+
+    def _read(self, file: int, start: int, stop: int, parse: Any) -> Read:
+        key = f"{INDEX_FOLDER}/{self._snapshot.paths[file]}"
+        return Read(key, [Part(start, stop - start)], parse=parse)
+
+    def _cached(self, names: Iterable[Any]) -> dict[Any, Any]:
+        with self.lock:
+            found = {name: self._cache[name] for name in names if name in self._cache}
+            for name in found:
+                self._cache.move_to_end(name)
+        return found
+
+    def _store(self, entries: dict[Any, Any]) -> dict[Any, Any]:
+        with self.lock:
+            for name, entry in entries.items():
+                if self._cache.setdefault(name, entry) is entry:
+                    self._cached_bytes += entry.nbytes
+            while self._cached_bytes > _CACHE_BYTES:
+                self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
+        return entries
+
+
+def _may_hold(lows: Array, highs: Array, level: int, tree: int, ranges: Array) -> list[int]:
+    key = (level, tree)
+    found = np.flatnonzero(((lows[:, :2] <= key) & (highs[:, :2] >= key)).all(axis=1))
+    next_range = np.searchsorted(ranges[:, 1], lows[found, 2], "right")
+    next_start = ranges[np.minimum(next_range, len(ranges) - 1), 0]
+    return [int(n) for n in found[(next_range < len(ranges)) & (next_start <= highs[found, 2])]]
+
+
+def _footer(size: int, buffers: list[memoryview]) -> _Footer | int:
+    """The footer in a file's tail, or the length of the tail that holds it."""
+    (tail,) = buffers
+    length = int.from_bytes(tail[-8:-4], "little") + 8
+    if tail[-4:] != b"PAR1" or length > size:
+        raise ValueError("it does not end like a Parquet file")
+    if length > len(tail):
+        return length
+    metadata = pq.read_metadata(pa.BufferReader(tail[-length:]))
+    leaves = [metadata.schema.column(number).path for number in range(metadata.num_columns)]
+    spans = []
+    lows = np.full((metadata.num_row_groups, len(KEY_COLUMNS)), _INT64.min)
+    highs = np.full_like(lows, _INT64.max)
+    for number in range(metadata.num_row_groups):
+        group = metadata.row_group(number)
+        first, last = group.column(0), group.column(len(leaves) - 1)
+        spans.append((_chunk_start(first), _chunk_start(last) + last.total_compressed_size))
+        for at, name in enumerate(KEY_COLUMNS):
+            statistics = group.column(leaves.index(name)).statistics
+            if statistics is not None and statistics.has_min_max:
+                lows[number, at], highs[number, at] = statistics.min, statistics.max
+    return _Footer(metadata, size, tail, spans, lows, highs)
+
+
+def _chunk_start(chunk: Any) -> int:
+    return int(chunk.dictionary_page_offset or chunk.data_page_offset)
+
+
+def _row_group(footer: _Footer, group: int, start: int, buffers: list[memoryview]) -> RowGroup:
+    file = _open(_Excerpt(buffers[0], start, footer.size), footer.metadata)
+    return RowGroup(file.read_row_group(group, _PLANNING_COLUMNS, use_threads=False))
+
+
+def _open(source: Any, metadata: Any = None) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        source, metadata=metadata, pre_buffer=False, page_checksum_verification=True
+    )
+
+
+class _Excerpt(io.RawIOBase):
+    """A file of which only one range is at hand."""
+
+    def __init__(self, data: memoryview, start: int, size: int) -> None:
+        self._data, self._start, self._size, self._at = data, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        begin = self._at - self._start
+        if begin < 0 or begin + size > len(self._data):
+            raise OSError("a column lies outside its row group")
+        self._at += size
+        return bytes(self._data[begin : begin + size])

@@ -1,0 +1,206 @@
+"""One version's hierarchy: its manifest, its roots, and the way down from them."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from headrace._arrays import Array, expand_ranges, offsets, run_starts
+from headrace._errors import StorageError
+from headrace._format.manifest import Manifest, Variable
+from headrace._format.schema import (
+    BLOCK_LEVEL,
+    COUNT_COLUMNS,
+    FANOUT,
+    FANOUT_BITS,
+    INDEX_FOLDER,
+    MANIFEST_LEVEL,
+)
+from headrace._index.parquet import IndexFiles, RowGroup
+from headrace._storage.delta_log import Snapshot, load_snapshot
+from headrace._storage.fetcher import Fetcher
+from headrace._storage.location import Location
+
+_INTEGER_FIELDS = (
+    "level",
+    "node",
+    "child_tree",
+    "child_level",
+    *COUNT_COLUMNS,
+    "offset",
+    "checksum",
+)
+_FLOAT_FIELDS = ("min", "max", "sum", "m2")
+# Held as numbers into `Index.texts`; 0 is NULL.
+_TEXT_FIELDS = ("key", "encoding")
+_FIRST_NODE = np.array([[0, 1]])
+
+
+@cache
+def node_dtype(rank: int) -> np.dtype[Any]:
+    """Index rows in memory. Boxes are in dataset positions, and NULL floats are NaN."""
+    return np.dtype(
+        [
+            ("start", np.int64, (rank,)),
+            ("stop", np.int64, (rank,)),
+            *((name, np.int64) for name in (*_INTEGER_FIELDS, *_TEXT_FIELDS)),
+            *((name, np.float64) for name in _FLOAT_FIELDS),
+        ]
+    )
+
+
+def join_nodes(parts: list[Array]) -> Array:
+    # As raw records, since NumPy is slow at matching up the fields.
+    dtype = parts[0].dtype
+    return np.concatenate([part.view(f"V{dtype.itemsize}") for part in parts]).view(dtype)
+
+
+class Index:
+    def __init__(self, location: Location, snapshot: Snapshot) -> None:
+        self.location = location
+        self.snapshot = snapshot
+        self.files = IndexFiles(snapshot)
+        self.texts: list[str] = [""]
+        self._text_numbers: dict[str, int] = {}
+        self._manifest: Manifest | None = None
+        _indexes.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Index, (self.location, self.snapshot)
+
+    @staticmethod
+    def open(location: Location, version: int | None = None) -> Index:
+        snapshot = load_snapshot(location / INDEX_FOLDER, version)
+        if snapshot is None:
+            raise StorageError(
+                f"There is no Headrace dataset at {location}. `headrace ingest` makes one."
+            )
+        return Index(location, snapshot)
+
+    @property
+    def manifest(self) -> Manifest:
+        if self._manifest is None:
+            with Fetcher(self.location) as fetcher:
+                (groups,) = self.files.find(fetcher, [(MANIFEST_LEVEL, 0, _FIRST_NODE)])
+            tables = [group.tables.get((MANIFEST_LEVEL, 0)) for group in groups]
+            documents = [text for found in tables if found for text in found["document"]]
+            if len(documents) != 1:
+                raise self._damaged(f"it has {len(documents)} manifests instead of one")
+            self._manifest = Manifest.from_json(documents[0].as_py(), str(self.location))
+        return self._manifest
+
+    def root(self, fetcher: Fetcher, variable: Variable) -> Array:
+        """The variable's root, as an array of one node."""
+        key = (self.manifest.root_level(variable), variable.tree)
+        (groups,) = self.files.find(fetcher, [(*key, _FIRST_NODE)])
+        found = self._nodes(groups, key, variable)
+        if len(found) != 1:
+            raise self._damaged(f"{variable.name!r} has {len(found)} roots instead of one")
+        return found
+
+    def children(self, fetcher: Fetcher, variable: Variable, parents: Array) -> tuple[Array, Array]:
+        """The children of each parent in turn, and how many each has."""
+        # A segment's row points into the segment's own tree, whose top nodes are the first page.
+        pages = np.where(parents["child_tree"] < 0, parents["node"], 0) << FANOUT_BITS
+        trees = np.abs(parents["child_tree"])
+        order = np.lexsort((pages, trees, parents["child_level"]))
+        families = np.split(order, run_starts(parents["child_level"][order], trees[order])[1:])
+        wanted = [
+            (
+                int(parents["child_level"][family[0]]),
+                int(trees[family[0]]),
+                pages[family, None] + np.array([0, FANOUT]),
+            )
+            for family in families
+        ]
+        parts, counts = [], np.zeros(len(parents), np.int64)
+        for family, (level, tree, ranges), groups in zip(
+            families, wanted, self.files.find(fetcher, wanted), strict=True
+        ):
+            nodes = self._nodes(groups, (level, tree), variable)
+            first, last = np.searchsorted(nodes["node"], ranges).T
+            counts[family] = last - first
+            parts.append(nodes.take(expand_ranges(first, last)[1]))
+        begins = np.empty_like(counts)
+        begins[order] = offsets(counts[order])[:-1]
+        children = join_nodes(parts).take(expand_ranges(begins, begins + counts)[1])
+        if not np.array_equal(
+            np.diff(offsets(children["valid"])[offsets(counts)]), parents["valid"]
+        ):
+            raise self._damaged(f"rows of {variable.name!r} do not add up to their parent")
+        return children, counts
+
+    def _nodes(self, groups: list[RowGroup], key: tuple[int, int], variable: Variable) -> Array:
+        """The rows of one level and tree in some row groups, by rising node."""
+        parts = [np.empty(0, node_dtype(len(variable.dims)))]
+        for group in groups:
+            if key in group.tables:
+                if key not in group.converted:
+                    group.converted[key] = self._convert(group.tables[key], key[1], variable)
+                parts.append(group.converted[key])
+        if len(parts) <= 2:
+            return parts[-1]
+        nodes = join_nodes(parts)
+        if np.any(np.diff(nodes["node"]) < 0):
+            return nodes.take(np.argsort(nodes["node"]))
+        return nodes
+
+    def _convert(self, table: pa.Table, tree: int, variable: Variable) -> Array:
+        rank = len(variable.dims)
+        nodes = np.empty(len(table), node_dtype(rank))
+        for name in _INTEGER_FIELDS:
+            nodes[name] = np.asarray(table[name].fill_null(0))
+        for name in _FLOAT_FIELDS:
+            nodes[name] = np.asarray(table[name])
+        for name in ("start", "stop"):
+            nodes[name] = np.asarray(table[name].combine_chunks().flatten()).reshape(-1, rank)
+        for name in _TEXT_FIELDS:
+            encoded = table[name].combine_chunks().dictionary_encode()
+            numbers = [*map(self._text_number, encoded.dictionary.to_pylist()), 0]
+            nodes[name] = np.array(numbers)[np.asarray(encoded.indices.fill_null(-1))]
+        # Negative marks children in the node's own tree, one level down.
+        own_tree = np.asarray(table["child_tree"].is_null())
+        nodes["child_tree"][own_tree] = -tree
+        nodes["child_level"][own_tree] = nodes["level"][own_tree] - 1
+        if self.manifest.along in variable.dims:
+            axis = variable.dims.index(self.manifest.along)
+            segments, inverse = np.unique(np.asarray(table["segment"]), return_inverse=True)
+            positions = np.array([self.manifest.segment_positions[id] for id in segments.tolist()])
+            nodes["start"][:, axis] += positions[inverse]
+            nodes["stop"][:, axis] += positions[inverse]
+        if nodes["level"][0] == BLOCK_LEVEL and table["store"].null_count < len(table):
+            raise StorageError(
+                f"{self.location} keeps blocks of {variable.name!r} in another store, which "
+                "this Headrace does not read."
+            )
+        return nodes
+
+    def _text_number(self, text: str) -> int:
+        with self.files.lock:
+            number = self._text_numbers.setdefault(text, len(self.texts))
+            if number == len(self.texts):
+                self.texts.append(text)
+        return number
+
+    def _damaged(self, cause: str) -> StorageError:
+        return StorageError(
+            f"The index of {self.location}, version {self.snapshot.version}, is damaged: {cause}."
+        )
+
+
+_indexes: weakref.WeakSet[Index] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """A thread that held a lock at the fork does not exist in the child."""
+    for index in _indexes:
+        index.files.lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

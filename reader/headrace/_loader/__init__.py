@@ -1,0 +1,1 @@
+"""From a set of windows to training batches."""

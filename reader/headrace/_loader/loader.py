@@ -1,0 +1,252 @@
+"""The stream of batches: epochs, lanes and saved positions around the pipeline."""
+
+from __future__ import annotations
+
+import time
+import warnings
+import weakref
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from headrace._errors import HeadraceError, HeadraceWarning
+from headrace._loader import ranks
+from headrace._loader.batches import Batch, BatchMaker
+from headrace._loader.board import BOARD_SHAPE, METRICS, Board
+from headrace._loader.draw import Draw
+from headrace._loader.order import Order
+from headrace._loader.settings import Settings
+from headrace._loader.state import Position, Resume
+from headrace._query.explain import why_empty
+from headrace._reading.buffers import BufferPool
+from headrace._reading.pipeline import Claim, Pipeline
+from headrace._reading.scan import window_bytes
+from headrace._storage.fetcher import Counters, Fetcher
+from headrace._units import whole_number
+
+_DEPTH = METRICS.index("depth")
+
+
+class _Pass:
+    """One iteration over one lane."""
+
+    def __init__(self, position: Position, length: int, row: Any) -> None:
+        self.start, self.length, self.cursor = position, length, position.cursor
+        self.counters = Counters()
+        self.batches = self.windows = self.waited = 0
+        self._metrics, self._before = row[1:], row[1:].copy()
+        self._before[_DEPTH] = 0
+
+    @property
+    def position(self) -> Position:
+        return replace(self.start, cursor=self.cursor, finished=self.cursor.done == self.length)
+
+    def publish(self) -> None:
+        own = (*vars(self.counters).values(), self.batches, self.windows, self.waited)
+        self._metrics[:] = self._before + own
+
+
+class Loader:
+    """Batches of NumPy arrays. Iterate it once for each epoch."""
+
+    def __init__(self, draw: Draw, settings: Settings) -> None:
+        self._draw, self._settings = draw, settings
+        self._board = Board(self._board_memory())
+        self._window_bytes = max(
+            window_bytes(plan.layout.grid, plan.fetched_variables) for plan in draw.plans
+        )
+        self._parent_ranks: tuple[int, int] | None = None
+        self._resume: Resume | None = None
+        self._loads = 0
+        self._pass: _Pass | None = None
+        self._stream: weakref.ref[Generator[Any, None, None]] | None = None
+        if not sum(draw.counts):
+            plan = draw.plans[0]
+            warnings.warn(why_empty(plan.layout, plan.report), HeadraceWarning, stacklevel=4)
+        self._check_enough_windows()
+        if settings.ranks is None:
+            ranks.check_same_versions(draw.question, draw.versions)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no process group to ask for its rank.
+        ranks_now = self._ranks() if self._ranks()[1] > 1 else None
+        return {**vars(self), "_parent_ranks": ranks_now, "_pass": None, "_stream": None}
+
+    def __len__(self) -> int:
+        """This rank's number of batches in a whole epoch."""
+        rank, world_size = self._ranks()
+        return self._settings.arrangement(world_size, 1).steps(sum(self._draw.counts), rank)
+
+    @property
+    def epoch(self) -> int:
+        return self._board.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next iteration. A loaded position of that epoch is kept."""
+        epoch = whole_number(epoch, "epoch")
+        if epoch != self._board.epoch:
+            self._resume = self._pass = None
+            self._board.workers_ran = False
+        self._board.epoch, self._board.epoch_was_set = epoch, True
+
+    def metrics(self) -> dict[str, Any]:
+        """Totals since the loader was made, worker processes included. `depth` is current."""
+        if self._pass is not None and not self._board.workers_ran:
+            self._pass.publish()
+        return self._board.metrics()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was delivered, as JSON can hold it."""
+        if self._worker() is None and self._board.workers_ran:
+            raise HeadraceError(
+                "The position is in the DataLoader's worker processes, which run ahead of the "
+                "training loop. Use torchdata's StatefulDataLoader, and its state_dict()."
+            )
+        position = self._pass.position if self._pass else self._start()
+        return position.to_dict(self._draw, self._settings.seed)
+
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Start the next iteration from a saved position, or from a list of every rank's."""
+        resume = Resume.parse(state, self._draw, self._settings.seed)
+        saved, board, (rank, world_size) = resume.sample, self._board, self._ranks()
+        is_own = (
+            saved.arrangement.world_size == world_size and (rank, saved.worker) in resume.positions
+        )
+        if not (is_own or resume.complete):
+            raise resume.incomplete(f"rank {rank} of {world_size}")
+        self._resume = self._pass = None
+        # A StatefulDataLoader passes the state on late, after the loop's own set_epoch.
+        if board.epoch_was_set and resume.finished and board.epoch == saved.epoch + 1:
+            return
+        if self._worker() is None:
+            self._loads = board.loads = board.loads + 1
+            board.workers_ran = board.epoch_was_set = False
+        elif board.epoch_was_set and board.epoch != saved.epoch:
+            raise HeadraceError(
+                f"The state is from within epoch {saved.epoch}, but set_epoch chose {board.epoch}."
+            )
+        else:
+            self._loads = -1
+        self._resume, board.epoch = resume, saved.epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        self._check_enough_windows()
+        if earlier := self._stream and self._stream():
+            earlier.close()
+        worker = self._worker()
+        position = self._start()
+        row = self._board.row(worker and worker[0])
+        self._resume, row[0] = None, self._board.loads
+        self._board.workers_ran = worker is not None
+        if worker is None:
+            self._board.epoch_was_set = False
+        order = position.order(self._draw, self._settings.seed)
+        self._pass = _Pass(position, order.lane_length(position.rank, position.worker), row)
+        stream = self._batches(order, self._pass)
+        self._stream = weakref.ref(stream)
+        return stream
+
+    def _start(self) -> Position:
+        """Where this lane's next iteration begins."""
+        rank, world_size = self._ranks()
+        worker, workers = self._worker() or (0, 1)
+        arrangement = self._settings.arrangement(world_size, workers)
+        board, resume = self._board, self._resume
+        if self._loads >= 0:
+            is_due = board.row(self._worker() and worker)[0] != board.loads
+            if is_due and self._loads != board.loads:
+                raise HeadraceError(
+                    "load_state_dict cannot reach persistent workers that have already started. "
+                    "Call it before the DataLoader's first epoch."
+                )
+            resume = resume if is_due else None
+        if resume is not None and resume.sample.epoch == board.epoch:
+            return resume.position(arrangement, rank, worker)
+        return Position(board.epoch, (), arrangement, rank, worker)
+
+    def _batches(self, order: Order, current: _Pass) -> Generator[Any, None, None]:
+        settings, start = self._settings, current.start
+        limits = settings.limits(self._window_bytes, start.arrangement.workers)
+        with ExitStack() as stack:
+            stack.callback(current.publish)
+            fetchers = [
+                stack.enter_context(Fetcher(plan.index.location, settings.cache, current.counters))
+                for plan in self._draw.plans
+            ]
+            idle = limits.results_ahead * (1 if settings.batch_size else limits.regions_per_result)
+            marks_padding = start.arrangement.remainder == "pad"
+            maker = BatchMaker(self._draw, fetchers, self._buffers(idle), marks_padding)
+
+            def work(claim: Claim) -> list[tuple[Any, list[int]]]:
+                if settings.batch_size is not None:
+                    batch, places = maker.batch(claim)
+                    return [(self._convert(batch), places)]
+                # Apart, so that a sample that is kept does not hold its neighbours' memory.
+                singles = (
+                    maker.batch([(group, one)]) for group, some in claim for one in some[:, None]
+                )
+                return [
+                    (self._convert({name: array[0, ...] for name, array in batch.items()}), places)
+                    for batch, places in singles
+                ]
+
+            groups = map(maker.group, order.groups(start.rank, start.worker, start.cursor))
+            pipeline = stack.enter_context(closing(Pipeline(fetchers, groups, work, limits)))
+            asked = time.perf_counter_ns()
+            for made in pipeline:
+                current.waited += time.perf_counter_ns() - asked
+                made.reverse()
+                while made:
+                    batch, places = made.pop()
+                    batch = self._hand_over(batch)
+                    if settings.transform is not None:
+                        batch = settings.transform(batch)
+                    current.cursor = current.cursor.after(places)
+                    current.batches += 1
+                    current.windows += len(places)
+                    current.publish()
+                    yield batch
+                    del batch
+                asked = time.perf_counter_ns()
+
+    def _ranks(self) -> tuple[int, int]:
+        inherited = self._parent_ranks if self._worker() else None
+        return self._settings.ranks or inherited or ranks.current_rank()
+
+    def _check_enough_windows(self) -> None:
+        arrangement = self._settings.arrangement(self._ranks()[1], 1)
+        windows = sum(self._draw.counts)
+        if arrangement.remainder == "drop" and not arrangement.steps(windows, 0):
+            plan = self._draw.plans[0]
+            raise HeadraceError(
+                f"{windows} windows do not fill one step of {arrangement.world_size} ranks x "
+                f"batch_size {arrangement.batch_size}, so remainder='drop' would drop them all. "
+                + (
+                    "Use smaller batches or remainder='pad'."
+                    if windows
+                    else why_empty(plan.layout, plan.report)
+                )
+            )
+
+    # What the torch loader does differently.
+
+    def _worker(self) -> tuple[int, int] | None:
+        """In a DataLoader's worker process, its number and how many there are."""
+        return None
+
+    def _board_memory(self) -> Any:
+        return np.zeros(BOARD_SHAPE, np.int64)
+
+    def _buffers(self, idle: int) -> BufferPool:
+        return BufferPool(idle=idle)
+
+    def _convert(self, batch: Batch) -> Any:
+        """Runs on a decoding thread."""
+        return batch
+
+    def _hand_over(self, batch: Any) -> Any:
+        """Runs on the consumer's thread."""
+        return batch

@@ -1,0 +1,107 @@
+"""The shape of a patch: a box of neighbouring windows that the shuffle keeps in one group.
+
+Larger patches need fewer requests and fetch fewer blocks twice. Smaller ones mix better.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace._arrays import Array, ceil_div
+from headrace._format.manifest import Variable
+from headrace._reading.grid import Axis, Grid
+
+_BLOCK_MULTIPLES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024)
+_SAMPLED_PATCHES = 64
+_MOST_CANDIDATES = 20_000
+_NEARLY = 1.03
+
+
+@dataclass(frozen=True)
+class PatchShape:
+    """A patch holds the windows that start within `lengths` cells along each axis."""
+
+    lengths: tuple[int, ...]
+    # Of the decoded blocks under a full patch.
+    bytes: float
+
+
+def single_window(grid: Grid, variables: Sequence[Variable]) -> PatchShape:
+    lengths = tuple(axis.stride for axis in grid.axes.values())
+    cells = [_measure(grid, dim, axis.stride, variables)[1:] for dim, axis in grid.axes.items()]
+    return PatchShape(lengths, float(np.prod(cells, axis=0) @ _item_sizes(variables)))
+
+
+def best_shape(
+    grid: Grid,
+    variables: Sequence[Variable],
+    most_bytes: float,
+    wanted_bytes: float,
+    most_windows: int,
+) -> PatchShape:
+    """The shape that fetches least for each window within `most_bytes`.
+
+    Among those that do nearly as well, the one that is longest in stored order within
+    `wanted_bytes`.
+    """
+    item_sizes = _item_sizes(variables)
+    # A block is the least that can be fetched.
+    most_bytes = max(most_bytes, _NEARLY * single_window(grid, variables).bytes)
+    shapes, measures = np.empty((1, 0), np.int64), np.ones((1, 1 + len(variables)))
+    for dim in reversed(grid.axes):
+        lengths = _lengths(grid, dim, variables)
+        along = np.array([_measure(grid, dim, length, variables) for length in lengths])
+        shapes = np.column_stack([np.tile(lengths, len(shapes)), shapes.repeat(len(lengths), 0)])
+        measures = (measures[:, None] * along).reshape(len(shapes), -1)
+        fits = (measures[:, 0] <= most_windows) & (measures[:, 1:] @ item_sizes <= most_bytes)
+        fits[0] = True
+        kept = np.flatnonzero(fits)
+        kept = kept[:: ceil_div(len(kept), _MOST_CANDIDATES)]
+        shapes, measures = shapes[kept], measures[kept]
+    # Whole numbers, so that no machine's rounding can pick another shape.
+    sizes = np.rint((measures[:, 1:] * item_sizes).sum(axis=1))
+    for_each_window = sizes / measures[:, 0]
+    good = for_each_window <= _NEARLY * for_each_window.min()
+    small = good & (sizes <= max(wanted_bytes, sizes[good].min()))
+    choice = np.flatnonzero(small)[-1]
+    return PatchShape(tuple(shapes[choice].tolist()), float(sizes[choice]))
+
+
+def _item_sizes(variables: Sequence[Variable]) -> Array:
+    return np.array([np.dtype(variable.dtype).itemsize for variable in variables], np.float64)
+
+
+def _block_length(variable: Variable, dim: str) -> int:
+    return variable.block[variable.dims.index(dim)] if dim in variable.dims else 0
+
+
+def _lengths(grid: Grid, dim: str, variables: Sequence[Variable]) -> list[int]:
+    axis = grid.axes[dim]
+    block = max((_block_length(variable, dim) for variable in variables), default=0) or axis.stride
+    doublings = (axis.stride << power for power in itertools.count())
+    lengths = {axis.stride, *itertools.takewhile(lambda length: length < block, doublings)}
+    lengths |= {block * multiple for multiple in _BLOCK_MULTIPLES}
+    whole = axis.candidates * axis.stride
+    return sorted({min(length, whole) for length in lengths if length >= axis.stride})
+
+
+def _measure(grid: Grid, dim: str, length: int, variables: Sequence[Variable]) -> list[float]:
+    """Means over patches along one axis: windows, then each variable's cells in touched blocks."""
+    axis = grid.axes[dim]
+    edges = np.arange(_SAMPLED_PATCHES + 1) * length
+    firsts = np.unique(np.minimum(ceil_div(edges, axis.stride), axis.candidates))
+    starts, stops = firsts[:-1] * axis.stride, (firsts[1:] - 1) * axis.stride + axis.window
+    blocks = (_block_length(variable, dim) for variable in variables)
+    return [np.diff(firsts).mean(), *(_touched(axis, starts, stops, block) for block in blocks)]
+
+
+def _touched(axis: Axis, starts: Array, stops: Array, block: int) -> float:
+    if not block:
+        return 1.0
+    if axis.kept is not None:
+        return float(len(np.unique(axis.kept // block)) * block)
+    return float(((ceil_div(stops, block) - starts // block) * block).mean())

@@ -1,0 +1,84 @@
+"""A set of windows divided into patches, whose windows are listed only when they are needed.
+
+A window's number here is `repeat * grid.count + id`, since a mix may draw a window again.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Protocol
+
+import numpy as np
+
+from headrace._arrays import Array, ceil_div, expand_ranges, flatten, offsets, unflatten
+from headrace._loader.patch_shape import PatchShape
+from headrace._query.runs import Runs, box_rows
+from headrace._reading.grid import Grid
+
+_AT_ONCE = 1 << 19
+
+
+class Patches(Protocol):
+    counts: Array
+
+    def windows(self, patches: Array) -> Array:
+        """The windows of each of these patches in turn, rising within each."""
+
+
+class Stretches:
+    """Patches of `length` consecutive windows."""
+
+    def __init__(self, windows: Runs, length: int) -> None:
+        self._windows = windows
+        self.counts = np.diff(np.arange(0, len(windows), length), append=len(windows))
+        self._bounds = offsets(self.counts)
+
+    def windows(self, patches: Array) -> Array:
+        return self._windows.at(expand_ranges(self._bounds[patches], self._bounds[patches + 1])[1])
+
+
+class Boxes:
+    """Patches of one shape, aligned with the blocks. Empty ones are left out."""
+
+    def __init__(self, windows: Runs, grid: Grid, shape: PatchShape) -> None:
+        self._windows, self._axes, self._lengths = windows, list(grid.axes.values()), shape.lengths
+        repeats = ceil_div(int(windows.stops[-1]), grid.count)
+        self._window_shape = (repeats, *grid.shape)
+        spans = [(axis.candidates - 1) * axis.stride + 1 for axis in self._axes]
+        self._shape = (repeats, *map(ceil_div, spans, shape.lengths))
+        sparse = len(windows) <= 4 * math.prod(self._shape)
+        self._numbers, self.counts = self._count_windows() if sparse else self._count_boxes()
+
+    def windows(self, patches: Array) -> Array:
+        parts = []
+        for _, starts, stops in box_rows(*self._boxes(self._numbers[patches]), self._window_shape):
+            parts.append(expand_ranges(*self._windows.within(starts, stops)[1:])[1])
+        return np.concatenate(parts)
+
+    def _boxes(self, numbers: Array) -> tuple[Array, Array]:
+        lows = unflatten(numbers, self._shape)
+        highs = lows + 1
+        for at, (axis, length) in enumerate(zip(self._axes, self._lengths, strict=True), 1):
+            for end in (lows, highs):
+                end[:, at] = axis.count_before(end[:, at] * length)
+        return lows, highs
+
+    def _count_windows(self) -> tuple[Array, Array]:
+        numbers = []
+        for first in range(0, len(self._windows), _AT_ONCE):
+            ranks = np.arange(first, min(first + _AT_ONCE, len(self._windows)))
+            points = unflatten(self._windows.at(ranks), self._window_shape)
+            for at, (axis, length) in enumerate(zip(self._axes, self._lengths, strict=True), 1):
+                points[:, at] = axis.starts(points[:, at]) // length
+            numbers.append(flatten(points, self._shape))
+        distinct, counts = np.unique(np.concatenate(numbers), return_counts=True)
+        return distinct, counts
+
+    def _count_boxes(self) -> tuple[Array, Array]:
+        total = math.prod(self._shape)
+        parts = []
+        for first in range(0, total, _AT_ONCE):
+            boxes = self._boxes(np.arange(first, min(first + _AT_ONCE, total)))
+            parts.append(self._windows.count_in_boxes(*boxes, self._window_shape))
+        counts = np.concatenate(parts)
+        return np.flatnonzero(counts), counts[counts > 0]

@@ -1,0 +1,88 @@
+"""The loader as a PyTorch dataset."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from headrace._arrays import Array
+from headrace._errors import HeadraceError
+from headrace._loader.batches import Batch
+from headrace._loader.board import BOARD_SHAPE
+from headrace._loader.draw import Draw
+from headrace._loader.loader import Loader
+from headrace._loader.settings import Settings
+from headrace._reading.buffers import BufferPool
+
+_this_thread = threading.local()
+
+
+class TorchLoader(Loader, IterableDataset[Any]):
+    """Batches of tensors. Iterate it, or hand it to a `DataLoader(batch_size=None)`."""
+
+    def __init__(self, draw: Draw, settings: Settings, device: str | torch.device | None) -> None:
+        try:
+            self._asked_device = self._device = torch.device("cpu" if device is None else device)
+        except RuntimeError as error:
+            raise HeadraceError(f"device={device!r} is not a PyTorch device: {error}") from None
+        if self._device.type == "cuda" and not torch.cuda.is_available():
+            raise HeadraceError(f"device={device!r} needs a GPU, and PyTorch finds none.")
+        super().__init__(draw, settings)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._asked_device.type != "cpu" and self._worker() is not None:
+            raise HeadraceError(
+                f"device='{self._asked_device}' cannot be used in a DataLoader's worker process. "
+                "Iterate the batches directly, or leave `device` out."
+            )
+        if self._asked_device == torch.device("cuda"):
+            # The current device belongs to this thread; the decoding threads would use 0.
+            self._device = torch.device("cuda", torch.cuda.current_device())
+        return super().__iter__()
+
+    def _worker(self) -> tuple[int, int] | None:
+        info = get_worker_info()
+        return None if info is None else (info.id, info.num_workers)
+
+    def _board_memory(self) -> Any:
+        return torch.zeros(BOARD_SHAPE, dtype=torch.int64, device="cpu").share_memory_()
+
+    def _buffers(self, idle: int) -> BufferPool:
+        return (
+            BufferPool(self._pinned, idle) if self._device.type == "cuda" else BufferPool(idle=idle)
+        )
+
+    def _pinned(self, size: int) -> Array:
+        with torch.cuda.device(self._device):
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+
+    def _convert(self, batch: Batch) -> Any:
+        # Text has no tensor type, and stays a NumPy array.
+        text = {name: array for name, array in batch.items() if array.dtype.kind == "U"}
+        host = {name: torch.from_numpy(array) for name, array in batch.items() if name not in text}
+        if self._device.type != "cuda":
+            return {**batch, **host}
+        if not hasattr(_this_thread, "stream"):
+            _this_thread.stream = torch.cuda.Stream(self._device)
+        with torch.cuda.device(self._device), torch.cuda.stream(_this_thread.stream):
+            moved = {name: t.to(self._device, non_blocking=True) for name, t in host.items()}
+            copied = torch.cuda.Event(blocking=True)
+            copied.record()
+        # `host` holds the pinned buffers until the copy has left them.
+        copied.synchronize()
+        return {**batch, **moved}
+
+    def _hand_over(self, batch: Any) -> Any:
+        if self._device.type == "cpu":
+            return batch
+        for name, value in batch.items():
+            if isinstance(value, torch.Tensor) and value.is_cuda:
+                # Or the side stream could reuse the memory while queued kernels still read it.
+                value.record_stream(torch.cuda.current_stream(self._device))
+            elif isinstance(value, torch.Tensor):
+                batch[name] = value.to(self._device)
+        return batch

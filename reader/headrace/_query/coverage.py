@@ -1,0 +1,91 @@
+"""The cells that a set of windows covers, each counted once, found from the root down."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from headrace._arrays import Array, expand_boxes, flatten, offsets
+from headrace._format.manifest import Variable
+from headrace._format.schema import BLOCK_LEVEL
+from headrace._query.runs import Runs
+from headrace._reading.grid import Axis
+from headrace._reading.overlaps import Lookup, Overlaps
+
+_NODES_AT_ONCE = 1 << 12
+
+
+@dataclass(frozen=True)
+class Coverage:
+    lookup: Lookup
+    windows: Runs
+    variable: Variable
+
+    def walk(self, flat_along: str | None = None) -> Iterator[tuple[Overlaps, Array]]:
+        """Nodes that hold all the covered cells, and which of them are covered entirely.
+
+        The others are blocks. With `flat_along`, only a node that is one step thick along that
+        dimension counts as entire.
+        """
+        if len(self.windows):
+            yield from self._walk(self.lookup.roots(self.variable, 1), flat_along)
+
+    def _walk(self, found: Overlaps, flat_along: str | None) -> Iterator[tuple[Overlaps, Array]]:
+        lows, highs = found.windows_touching
+        selected = self.windows.count_in_boxes(lows, highs, self.lookup.grid.shape)
+        cell_lows, cell_highs = found.node_cells
+        uncut = (cell_highs - cell_lows).prod(axis=1) == found.node_volumes
+        touched = (selected > 0) & (cell_highs > cell_lows).all(axis=1)
+        entire = touched & uncut & (selected == (highs - lows).prod(axis=1))
+        for number, dim in enumerate(self.variable.dims):
+            cells = cell_lows[:, number], cell_highs[:, number]
+            entire &= _spanned(self.lookup.grid.axes[dim], *cells)
+            if dim == flat_along:
+                entire &= cells[1] - cells[0] == 1
+        final = touched & (entire | (found.nodes["level"] == BLOCK_LEVEL))
+        if final.any():
+            yield _alone(found, found.nodes[final]), entire[final]
+        parents = found.nodes[touched & ~final]
+        for first in range(0, len(parents), _NODES_AT_ONCE):
+            children, _ = self.lookup.index.children(
+                self.lookup.fetcher, self.variable, parents[first : first + _NODES_AT_ONCE]
+            )
+            yield from self._walk(_alone(found, children), flat_along)
+
+    def mask(self, found: Overlaps, node: int) -> Array:
+        """Which of a block's cells, after cuts, are covered."""
+        grid = self.lookup.grid
+        lows, highs = (end[node : node + 1] for end in found.windows_touching)
+        chosen = self.windows.contains(flatten(expand_boxes(lows, highs)[1], grid.shape))
+        columns = [grid.column(dim) for dim in self.variable.dims]
+        others = [column for column in range(len(grid.axes)) if column not in columns]
+        chosen = chosen.reshape((highs - lows)[0]).transpose(others + columns)
+        mask = chosen.any(axis=tuple(range(len(others))))
+        for number, (dim, column) in enumerate(zip(self.variable.dims, columns, strict=True)):
+            cells = np.arange(*(end[node, number] for end in found.node_cells))
+            padding = [(int(axis == number), 0) for axis in range(len(columns))]
+            before = np.pad(mask.cumsum(number, np.int32), padding)
+            first, last = (
+                np.clip(end, lows[0, column], highs[0, column]) - lows[0, column]
+                for end in grid.axes[dim].overlapping(cells, cells + 1)
+            )
+            mask = before.take(last, number) > before.take(first, number)
+        return np.asarray(mask)
+
+
+def _alone(like: Overlaps, nodes: Array) -> Overlaps:
+    return replace(like, nodes=nodes, owner=np.arange(len(nodes)), at=np.arange(len(nodes)))
+
+
+def _spanned(axis: Axis, lows: Array, highs: Array) -> Array:
+    """Whether the axis's windows leave no hole in each range of cells."""
+    first, last = axis.overlapping(lows, highs)
+    first = np.minimum(first, axis.count - 1)
+    last = np.maximum(last - 1, first)
+    spans = (axis.starts(first) <= lows) & (axis.starts(last) + axis.window >= highs)
+    if axis.allowed is None:
+        return np.asarray(spans & ((axis.stride <= axis.window) | (first == last)))
+    holes_before = offsets(np.diff(axis.allowed) * axis.stride > axis.window)
+    return np.asarray(spans & (holes_before[first] == holes_before[last]))

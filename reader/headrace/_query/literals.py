@@ -1,0 +1,108 @@
+"""Literals and parameters, and how they adapt to what they are compared with."""
+
+from __future__ import annotations
+
+import datetime
+import decimal
+import math
+import warnings
+from typing import Any
+
+import cftime
+import numpy as np
+
+from headrace._errors import HeadraceWarning, QueryError
+from headrace._format import times
+from headrace._format.manifest import Coordinate
+from headrace._query.expression import BOOL, FLOAT, INT, Expr
+
+
+def literal(value: Any, sql: str = "") -> Expr:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return Expr("literal", FLOAT, sql=sql)
+    if isinstance(value, bool):
+        dtype: np.dtype[Any] = BOOL
+    elif isinstance(value, str):
+        dtype = np.array(value).dtype
+    elif isinstance(value, int) and -(2**63) <= value < 2**64:
+        dtype = INT if value < 2**63 else np.dtype(np.uint64)
+    else:
+        dtype, value = FLOAT, float(str(value))
+    return Expr("literal", dtype, value=value, sql=sql)
+
+
+def plain_parameter(name: str, value: Any) -> Any:
+    """A parameter as JSON can hold it. Times become ISO text."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value[()]
+    if isinstance(value, list | tuple | range | np.ndarray):
+        return [plain_parameter(name, item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted((plain_parameter(name, item) for item in value), key=repr)
+    if isinstance(value, np.datetime64):
+        return str(value.astype("datetime64[us]"))
+    if isinstance(value, datetime.datetime) and value.tzinfo is not None:
+        value = value.astimezone(datetime.UTC)
+    if isinstance(value, datetime.date | cftime.datetime):
+        return value.isoformat()
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, decimal.Decimal):
+        return int(value) if value == value.to_integral_value() else float(value)
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise QueryError(
+        f"The parameter {name!r} is a {type(value).__name__}. Use a number, text, a time, "
+        "or a list of those."
+    )
+
+
+def kind_of(expr: Expr) -> str:
+    if expr.calendar:
+        return "a time"
+    return "text" if expr.dtype.kind == "U" else "a number"
+
+
+def adapt(expr: Expr, other: Expr, sql: str) -> Expr:
+    """`expr` as it is compared with `other`: a date for a time, a float32 for a float32."""
+    if expr.op != "literal" or expr.calendar:
+        return expr
+    if expr.value is None:
+        return Expr("literal", other.dtype, calendar=other.calendar)
+    if other.calendar and isinstance(expr.value, str):
+        try:
+            moment = times.parse(expr.value, other.calendar)
+        except ValueError as error:
+            raise QueryError(
+                f"In `{sql}`, {expr.value!r} is not a time in the {other.calendar} calendar: "
+                f"{error}."
+            ) from None
+        return Expr("literal", INT, value=moment, calendar=other.calendar)
+    if other.dtype.kind == "f" and other.dtype.itemsize < 8 and expr.dtype.kind in "iuf":
+        with np.errstate(over="ignore"):
+            return literal(float(other.dtype.type(expr.value)))
+    return expr
+
+
+def members(values: list[Any], dtype: np.dtype[Any]) -> tuple[Any, ...]:
+    """Those of some values that a value of this type can equal, sorted."""
+    if dtype.kind == "U":
+        return tuple(sorted(set(values)))
+    if dtype.kind == "f":
+        return tuple(sorted({float(value) for value in values if float(value) == value}))
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return tuple(sorted({int(v) for v in values if low <= v <= high and int(v) == v}))
+
+
+def warn_of_longitude_convention(name: str, coordinate: Coordinate, bound: Any) -> None:
+    units = str(coordinate.attrs.get("units", "")).lower()
+    if not units.startswith(("degrees_e", "degree_e")) or not isinstance(bound, int | float):
+        return
+    low, high = coordinate.values.min(), coordinate.values.max()
+    if (bound < 0 <= low and high > 180) or (bound > 180 >= high and low < 0):
+        warnings.warn(
+            f"{name!r} runs from {low:g} to {high:g}, and comparisons do not wrap round: "
+            f"{bound:g} is taken as it stands, not as {bound - math.copysign(360, bound):g}.",
+            HeadraceWarning,
+            stacklevel=2,
+        )

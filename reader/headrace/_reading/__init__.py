@@ -1,0 +1,1 @@
+"""From windows to arrays: locate blocks, fetch, decode and assemble."""

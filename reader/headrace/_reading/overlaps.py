@@ -1,0 +1,130 @@
+"""The walk down the index: which nodes overlap which regions. Planning and reading share it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from headrace._arrays import Array, expand_ranges, offsets, weighted_slices
+from headrace._format.manifest import Variable
+from headrace._format.schema import BLOCK_LEVEL
+from headrace._index.tree import Index, join_nodes
+from headrace._lazy import cached_property
+from headrace._reading.grid import Grid
+from headrace._storage.fetcher import Fetcher
+
+_CANDIDATES_AT_ONCE = 1 << 18
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """A dataset version, the fetcher to read it through, and the windows laid over it."""
+
+    index: Index
+    fetcher: Fetcher
+    grid: Grid
+
+    def roots(self, variable: Variable, regions: int) -> Overlaps:
+        root = self.index.root(self.fetcher, variable)
+        return Overlaps(self, variable, root, np.arange(regions), np.zeros(regions, np.int64))
+
+    def blocks(self, variable: Variable, points: Array) -> Overlaps:
+        """The blocks under some windows."""
+        lows, highs = self.grid.extent(points, points + 1, variable.dims)
+        found = self.roots(variable, len(points))
+        while (coarse := found.field("level") > BLOCK_LEVEL).any():
+            found = found.descend(coarse, lows, highs)
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class Overlaps:
+    """Pairs (region `owner[i]`, node `nodes[at[i]]`), by rising owner."""
+
+    lookup: Lookup
+    variable: Variable
+    nodes: Array
+    owner: Array
+    at: Array
+
+    def __len__(self) -> int:
+        return len(self.owner)
+
+    def field(self, name: str) -> Array:
+        return np.asarray(self.nodes[name][self.at])
+
+    @cached_property
+    def node_cells(self) -> tuple[Array, Array]:
+        """The box of cells of each node."""
+        axes = [self.lookup.grid.axes[dim] for dim in self.variable.dims]
+        lows, highs = (
+            np.stack([axis.to_cells(self.nodes[end][:, n]) for n, axis in enumerate(axes)], axis=1)
+            for end in ("start", "stop")
+        )
+        return lows, highs
+
+    @cached_property
+    def node_volumes(self) -> Array:
+        """Before cuts: the number of positions that each node's statistics describe."""
+        return np.asarray((self.nodes["stop"] - self.nodes["start"]).prod(axis=1))
+
+    @cached_property
+    def windows_touching(self) -> tuple[Array, Array]:
+        """For each node, the box of windows that overlap it."""
+        grid = self.lookup.grid
+        lows = np.zeros((len(self.nodes), len(grid.axes)), np.int64)
+        highs = lows + grid.shape
+        for number, dim in enumerate(self.variable.dims):
+            cells = (end[:, number] for end in self.node_cells)
+            lows[:, grid.column(dim)], highs[:, grid.column(dim)] = grid.axes[dim].overlapping(
+                *cells
+            )
+        return lows, highs
+
+    def shared_cells(self, lows: Array, highs: Array) -> tuple[Array, Array]:
+        """For each pair, the box that its node shares with its region."""
+        node_lows, node_highs = self.node_cells
+        return (
+            np.maximum(node_lows[self.at], lows[self.owner]),
+            np.minimum(node_highs[self.at], highs[self.owner]),
+        )
+
+    def pairs(self, chosen: Array) -> Overlaps:
+        """Some of the pairs, without the nodes that are no longer used."""
+        at = self.at[chosen]
+        used = np.zeros(len(self.nodes), bool)
+        used[at] = True
+        nodes = self.nodes.take(np.flatnonzero(used))
+        return replace(self, nodes=nodes, owner=self.owner[chosen], at=offsets(used)[at])
+
+    def regions(self, chosen: Array) -> Overlaps:
+        """The pairs of the regions in a mask, with those regions renumbered."""
+        kept = self.pairs(chosen[self.owner])
+        return replace(kept, owner=offsets(chosen)[kept.owner])
+
+    def descend(self, opened: Array, lows: Array, highs: Array) -> Overlaps:
+        """Replace the node of each pair in a mask by those children that overlap its region."""
+        parents, parent_of = np.unique(self.at[opened], return_inverse=True)
+        children, counts = self.lookup.index.children(
+            self.lookup.fetcher, self.variable, self.nodes.take(parents)
+        )
+        widened = replace(self, nodes=join_nodes([self.nodes, children]))
+        bounds = offsets(counts) + len(self.nodes)
+        first, last = self.at.copy(), self.at + 1
+        first[opened], last[opened] = bounds[parent_of], bounds[parent_of + 1]
+
+        node_lows, node_highs = (np.ascontiguousarray(end.T) for end in widened.node_cells)
+        cut_away = (node_lows == node_highs).any(axis=0)
+        owners, ats = [], []
+        for chunk in weighted_slices(last - first, _CANDIDATES_AT_ONCE):
+            pair, at = expand_ranges(first[chunk], last[chunk])
+            owner = self.owner[chunk][pair]
+            for axis in range(lows.shape[1]):
+                touch = node_lows[axis][at] < highs[:, axis][owner]
+                touch &= node_highs[axis][at] > lows[:, axis][owner]
+                owner, at = owner[touch], at[touch]
+            owners.append(owner)
+            ats.append(at)
+        found = replace(widened, owner=np.concatenate(owners), at=np.concatenate(ats))
+        return found.pairs(~cut_away[found.at])

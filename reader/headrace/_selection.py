@@ -1,0 +1,224 @@
+"""The result of a query, and a weighted mix of several."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, Unpack
+
+import pyarrow as pa
+
+from headrace._arrays import Array
+from headrace._coords import Coords
+from headrace._errors import HeadraceError, QueryError, require, suggest
+from headrace._index.tree import Index
+from headrace._loader.batches import columns_of
+from headrace._loader.draw import Draw
+from headrace._loader.loader import Loader
+from headrace._loader.settings import Options, Settings
+from headrace._query.bind import resolve
+from headrace._query.coverage import Coverage
+from headrace._query.explain import explain, why_empty
+from headrace._query.plan import Plan, Request
+from headrace._query.statistics import cell_statistics
+from headrace._query.table import window_table
+from headrace._storage.location import Location
+from headrace._units import whole_number
+
+if TYPE_CHECKING:
+    import torch
+
+    from headrace._loader.torch_loader import TorchLoader
+
+_SELECTION_FORMAT = 1
+
+
+class _Streamable:
+    _draw: Draw
+
+    def __len__(self) -> int:
+        return sum(self._draw.counts)
+
+    def to_numpy(
+        self,
+        batch_size: int | None = 32,
+        shuffle: bool = False,
+        seed: int = 0,
+        transform: Callable[[Any], Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Loader:
+        """The same stream as `to_torch`, in NumPy arrays."""
+        return Loader(self._draw, Settings.parse(batch_size, shuffle, seed, transform, options))
+
+    def to_torch(
+        self,
+        batch_size: int | None = 32,
+        shuffle: bool = False,
+        seed: int = 0,
+        transform: Callable[[Any], Any] | None = None,
+        device: str | torch.device | None = None,
+        **options: Unpack[Options],
+    ) -> TorchLoader:
+        """An `IterableDataset` of batches, or of single samples if `batch_size` is None."""
+        require("torch", "torch", "to_torch")
+        from headrace._loader.torch_loader import TorchLoader
+
+        settings = Settings.parse(batch_size, shuffle, seed, transform, options)
+        return TorchLoader(self._draw, settings, device)
+
+
+class Selection(_Streamable):
+    """The windows that match a query, in one version of a dataset."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._draw = Draw([plan], [len(plan.windows)])
+
+    def __repr__(self) -> str:
+        plan = self._plan
+        reason = "" if len(self) else f". {why_empty(plan.layout, plan.report)}"
+        return (
+            f"<headrace.Selection of {len(self):,} of {plan.layout.candidates:,} windows in "
+            f"{plan.index.location}, version {self.version}{reason}>"
+        )
+
+    @property
+    def version(self) -> int:
+        return self._plan.index.snapshot.version
+
+    @property
+    def coords(self) -> Mapping[str, Array]:
+        """The coordinates after cuts."""
+        axes = self._plan.layout.grid.axes.items()
+        kept = {dim: axis.kept for dim, axis in axes if axis.kept is not None}
+        return Coords(self._plan.index, kept)
+
+    def explain(self) -> str:
+        """Where the verdicts came from, and the bytes that an epoch has to fetch."""
+        plan = self._plan
+        with plan.lookup() as lookup:
+            names = [variable.name for variable in plan.fetched_variables]
+            return explain(lookup, plan.layout, plan.report, plan.windows, names)
+
+    def to_arrow(self) -> pa.Table:
+        """A row for each window: its `<dim>_start` positions, and the SELECTed scalars."""
+        return window_table(self._plan)
+
+    def stats(self, by: str | None = None) -> dict[str, dict[str, Any]]:
+        """Each SELECTed variable's count, min, max, mean and std over the selected cells.
+
+        With `by`, each is an array that lines up with `coords[by]`.
+        """
+        plan, manifest = self._plan, self._plan.index.manifest
+        dim = by and resolve(by, manifest.sizes)
+        if by is not None and not dim:
+            raise QueryError(f"by={by!r} is not a dimension. {suggest(by, manifest.sizes)}")
+        with plan.lookup() as lookup:
+            return {
+                output: cell_statistics(
+                    Coverage(lookup, plan.windows, manifest.variables[name]), dim
+                )
+                for output, name in plan.query.tensors.items()
+            }
+
+    def save(
+        self, path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
+    ) -> None:
+        """Write the query and its verdicts, without credentials, for `load_selection`."""
+        plan, dataset = self._plan, self._plan.index.location
+        document = {
+            "headrace_selection": _SELECTION_FORMAT,
+            "dataset": str(dataset),
+            "id": plan.index.manifest.id,
+            "version": self.version,
+            "request": asdict(plan.request),
+            "verdicts": plan.verdicts,
+        }
+        options = storage_options or {dataset.protocol: dataset.options}
+        Location.parse(path, options).write(json.dumps(document).encode())
+
+
+def load_selection(
+    path: str | os.PathLike[str],
+    *,
+    dataset: str | os.PathLike[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Selection:
+    """A saved selection, without planning again. `dataset` says where its dataset has moved to."""
+    file = Location.parse(path, storage_options)
+    with file.errors("read the selection"):
+        filesystem, inner_path = file.filesystem()
+        content = filesystem.cat_file(inner_path)
+    try:
+        saved = json.loads(content)
+        if saved["headrace_selection"] > _SELECTION_FORMAT:
+            raise HeadraceError(
+                f"{file} has format {saved['headrace_selection']}. Upgrade Headrace to load it."
+            )
+        location = Location.parse(dataset or saved["dataset"], storage_options)
+        request, version, verdicts = (
+            Request(**saved["request"]),
+            saved["version"],
+            saved["verdicts"],
+        )
+    except (ValueError, KeyError, TypeError):
+        raise HeadraceError(f"{file} is not a saved selection, or is damaged.") from None
+    index = Index.open(location, version)
+    if index.manifest.id != saved.get("id"):
+        raise HeadraceError(f"{file} was saved from another dataset than the one at {location}.")
+    return Selection(Plan(index, request, verdicts))
+
+
+class Mix(_Streamable):
+    """Several selections as one stream. `_source` in a batch says which gave each window."""
+
+    def __init__(self, draw: Draw) -> None:
+        self._draw = draw
+
+    def __repr__(self) -> str:
+        return f"<headrace.Mix of {' + '.join(f'{n:,}' for n in self._draw.counts)} windows>"
+
+
+def mix(
+    selections: Sequence[Selection],
+    weights: Sequence[float] | None = None,
+    length: int | None = None,
+) -> Mix:
+    """`length` windows an epoch, shared out by `weights`. Both default to the selections' sizes."""
+    if not selections or not all(isinstance(found, Selection) for found in selections):
+        raise HeadraceError("mix takes a list of selections, as ds.query returns them.")
+    plans, sizes = [found._plan for found in selections], [len(found) for found in selections]
+    weights = sizes if weights is None else list(weights)
+    if len(weights) != len(plans) or not (all(0 <= w < math.inf for w in weights) and any(weights)):
+        raise HeadraceError(
+            f"mix needs a weight for each of its {len(plans)} selections, none negative and "
+            f"not all 0; got {weights}."
+        )
+    for number, plan in enumerate(plans):
+        if weights[number] and not sizes[number]:
+            raise HeadraceError(
+                f"Selection {number} is empty. {why_empty(plan.layout, plan.report)}"
+            )
+        if columns_of(plan) != columns_of(plans[0]):
+            raise HeadraceError(
+                f"Selection 0 gives {_describe(plans[0])}, but selection {number} gives "
+                f"{_describe(plan)}. A mix needs equal names, shapes and types; AS renames."
+            )
+    length = sum(sizes) if length is None else whole_number(length, "length", least=1)
+    exact = [Fraction(float(weight)) for weight in weights]
+    shares = [length * weight / sum(exact) for weight in exact]
+    counts = [math.floor(share) for share in shares]
+    by_remainder = sorted(range(len(plans)), key=lambda number: counts[number] - shares[number])
+    for number in by_remainder[: length - sum(counts)]:
+        counts[number] += 1
+    return Mix(Draw(plans, counts, is_mix=True))
+
+
+def _describe(plan: Plan) -> str:
+    return ", ".join(
+        f"{name} {dtype}{list(shape)}" for name, (shape, dtype) in columns_of(plan).items()
+    )

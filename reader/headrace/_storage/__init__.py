@@ -1,0 +1,1 @@
+"""Bytes from any store: options, transports, the fetcher and the Delta log."""

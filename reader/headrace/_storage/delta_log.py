@@ -1,0 +1,180 @@
+"""The Delta log, through deltalake, on any file system."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+
+from headrace._arrays import Array
+from headrace._errors import HeadraceError, StorageError
+from headrace._format.schema import KEY_COLUMNS
+from headrace._storage import process
+from headrace._storage.location import Location
+
+if TYPE_CHECKING:
+    from deltalake import DeltaTable
+
+LOG_FOLDER = "_delta_log"
+_INT64 = np.iinfo(np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """The files of one version. `lows` and `highs` bound each file's `KEY_COLUMNS`."""
+
+    version: int
+    paths: list[str]
+    sizes: Array
+    rows: Array
+    lows: Array
+    highs: Array
+
+    def files_with_level(self, level: int) -> list[int]:
+        found = np.flatnonzero((self.lows[:, 0] <= level) & (level <= self.highs[:, 0]))
+        return [int(number) for number in found]
+
+    @staticmethod
+    def of(table: DeltaTable) -> Snapshot:
+        actions = pa.table(table.get_add_actions(flatten=True))
+
+        def column(name: str, unknown: int) -> Array:
+            if name not in actions.column_names:
+                return np.full(len(actions), unknown)
+            return np.asarray(actions[name].cast(pa.int64()).fill_null(unknown))
+
+        return Snapshot(
+            version=table.version(),
+            paths=[unquote(path) for path in actions["path"].to_pylist()],
+            sizes=column("size_bytes", 0),
+            rows=column("num_records", 0),
+            lows=np.stack([column(f"min.{name}", _INT64.min) for name in KEY_COLUMNS], axis=1),
+            highs=np.stack([column(f"max.{name}", _INT64.max) for name in KEY_COLUMNS], axis=1),
+        )
+
+
+@dataclass(frozen=True)
+class DeltaLog:
+    """Where deltalake finds a table's log: the table itself, or a local copy of its log."""
+
+    location: Location
+    uri: str
+    options: dict[str, str] | None
+    is_copy: bool
+
+    def load(self, version: int | None = None) -> DeltaTable | None:
+        """The table at a version, or None if there is no table."""
+        from deltalake import DeltaTable
+        from deltalake.exceptions import TableNotFoundError
+
+        if self.options is None and not os.path.isdir(os.path.join(self.uri, LOG_FOLDER)):
+            return None
+        with self.location.errors("open" if version is None else f"open version {version} of"):
+            try:
+                return DeltaTable(self.uri, version, self.options)
+            except TableNotFoundError:
+                return None
+
+    def entry(self, version: int) -> bytes | None:
+        """A version's log entry as the store has it."""
+        with self.location.errors("read the log of"):
+            return _read_if_present(self.location / LOG_FOLDER / _entry_name(version))
+
+    def publish(self, version: int) -> None:
+        """Send a commit made in a local copy to the store, unless a rival's is there."""
+        if self.is_copy:
+            filesystem, path = (self.location / LOG_FOLDER / _entry_name(version)).filesystem()
+            filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+            entry = Path(self.uri, LOG_FOLDER, _entry_name(version)).read_bytes()
+            filesystem.pipe_file(path, entry, mode="create")
+
+
+@contextmanager
+def open_log(location: Location, version: int | None = None) -> Iterator[DeltaLog]:
+    cloud = location.cloud()
+    # deltalake takes a path for a URL, and would trip over characters such as % and #.
+    if (cloud or location.protocol == "file") and not set(location.url) & set("%#?[]^|\\"):
+        with location.errors("connect to"):
+            options = cloud.for_delta() if cloud else None
+        yield DeltaLog(location, location.url, options, is_copy=False)
+        return
+    with tempfile.TemporaryDirectory(prefix="headrace-log-") as folder:
+        with location.errors("read the log of"):
+            _copy_log(location / LOG_FOLDER, Path(folder, LOG_FOLDER), version)
+        yield DeltaLog(location, folder, None, is_copy=True)
+
+
+def load_snapshot(location: Location, version: int | None = None) -> Snapshot | None:
+    if process.is_forked() and "deltalake" in sys.modules:
+        return _load_in_new_process(location, version)
+    with open_log(location, version) as log:
+        table = log.load(version)
+        return None if table is None else Snapshot.of(table)
+
+
+def _entry_name(version: int) -> str:
+    return f"{version:020d}.json"
+
+
+def _read_if_present(location: Location) -> bytes | None:
+    filesystem, path = location.filesystem()
+    try:
+        return bytes(filesystem.cat_file(path))
+    except FileNotFoundError:
+        return None
+
+
+def _copy_log(log: Location, folder: Path, version: int | None) -> None:
+    """Copy the last checkpoint and what follows it, without listing: plain HTTP cannot."""
+
+    def copy(name: str) -> bool:
+        content = _read_if_present(log / name)
+        if content is not None:
+            folder.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+        return content is not None
+
+    checkpoint = json.loads(_read_if_present(log / "_last_checkpoint") or "{}").get("version", 0)
+    usable = checkpoint and (version is None or checkpoint <= version)
+    at = checkpoint if usable and copy(f"{checkpoint:020d}.checkpoint.parquet") else 0
+    while (version is None or at <= version) and copy(_entry_name(at)):
+        at += 1
+
+
+def _load_in_new_process(location: Location, version: int | None) -> Any:
+    """deltalake panics in a child that was forked after the parent used it."""
+    finished = subprocess.run(
+        [sys.executable, "-c", f"from {__name__} import _serve; _serve()"],
+        input=pickle.dumps((location, version)),
+        capture_output=True,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+        check=False,
+    )
+    if finished.returncode:
+        detail = location.describe(RuntimeError(finished.stderr.decode(errors="replace")[-500:]))
+        raise StorageError(f"Cannot open {location} from a forked process: {detail}")
+    outcome = pickle.loads(finished.stdout)
+    if isinstance(outcome, HeadraceError):
+        raise outcome
+    return outcome
+
+
+def _serve() -> None:
+    outcome: object
+    try:
+        outcome = load_snapshot(*pickle.load(sys.stdin.buffer))
+    except HeadraceError as error:
+        outcome = error
+    pickle.dump(outcome, sys.stdout.buffer)

@@ -1,0 +1,81 @@
+"""How many requests to keep in flight, and when one is overdue. No I/O and no clock here."""
+
+from __future__ import annotations
+
+import statistics
+from collections import deque
+
+FIRST_DEPTH = 16
+LEAST_DEPTH = 8
+MOST_DEPTH = 512
+
+_LEAST_PATIENCE_SECONDS = 0.1
+_PATIENCE_WITHOUT_SAMPLES = 2.0
+
+
+class DepthControl:
+    """Adjusts the depth once a round, a round being as many replies as the depth.
+
+    Replies that take about their best time mean that the link has room. Replies several times
+    slower, with no gain in throughput, mean that requests only queue behind each other.
+    """
+
+    def __init__(self, now: float) -> None:
+        self.depth = FIRST_DEPTH
+        # Per size class, since a large reply is slow even on an idle link.
+        self._best_seconds: dict[int, float] = {}
+        self._recent_seconds: deque[float] = deque(maxlen=128)
+        self._last_rate = 0.0
+        self._growth = 2.0
+        self._start_round(now)
+
+    def _start_round(self, now: float) -> None:
+        self._began = now
+        self._slowdowns: list[float] = []
+        self._bytes = self._throttled = 0
+        self._held_back = False
+
+    def held_back(self) -> None:
+        """A request had to wait for the depth, so more depth could be used."""
+        self._held_back = True
+
+    def succeeded(self, size: int, seconds: float, now: float) -> None:
+        size_class = size.bit_length()
+        # The best time creeps up, so that a route that became slower is not taken for a queue.
+        best = min(self._best_seconds.get(size_class, seconds) * 1.0005, seconds)
+        self._best_seconds[size_class] = best
+        self._recent_seconds.append(seconds)
+        self._slowdowns.append(seconds / max(best, 1e-6))
+        self._bytes += size
+        self._end_round_if_due(now)
+
+    def throttled(self, now: float) -> None:
+        self._throttled += 1
+        self._end_round_if_due(now)
+
+    def patience(self) -> float:
+        """Seconds after which a request counts as a straggler."""
+        if len(self._recent_seconds) < 8:
+            return _PATIENCE_WITHOUT_SAMPLES
+        usual = sorted(self._recent_seconds)[len(self._recent_seconds) * 4 // 5]
+        return max(1.5 * usual + 0.02, _LEAST_PATIENCE_SECONDS)
+
+    def _end_round_if_due(self, now: float) -> None:
+        replies = len(self._slowdowns) + self._throttled
+        if replies < self.depth:
+            return
+        rate = self._bytes / max(now - self._began, 1e-6)
+        throttled = self._throttled / replies
+        least = LEAST_DEPTH
+        if throttled > 0.1:
+            factor, least, self._growth = max(0.5, 1 - 2 * throttled), 1, 1.2
+        else:
+            slowdown = statistics.median(self._slowdowns)
+            if self._held_back and (slowdown < 2 or rate > 1.25 * self._last_rate):
+                factor = self._growth
+            else:
+                factor = 0.8 if slowdown > 4 else 1.0
+        least = min(least, self.depth + 1)
+        self.depth = min(max(round(self.depth * factor), least), MOST_DEPTH)
+        self._last_rate = rate
+        self._start_round(now)

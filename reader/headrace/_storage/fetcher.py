@@ -1,0 +1,304 @@
+"""The one way that the reader gets bytes: queued, retried, repeated when slow, and verified."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextlib
+import os
+import random
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+from headrace._errors import StorageError
+from headrace._format.encoding import checksum
+from headrace._storage import process
+from headrace._storage.cache import DiskCache
+from headrace._storage.depth import DepthControl
+from headrace._storage.location import Location
+from headrace._storage.read import Read
+from headrace._storage.transport import Failure, classify, transport_for
+
+_TRIES = {Failure.PASSING: 14, Failure.THROTTLED: 14, Failure.DAMAGED: 6, Failure.EXPIRED: 3}
+_ADVICE = {
+    Failure.MISSING: "the object does not exist (404). Was the dataset moved or partly deleted?",
+    Failure.FORBIDDEN: "access is denied (403). Check the credentials and storage_options.",
+    Failure.EXPIRED: "the credentials were rejected, even when renewed.",
+    Failure.NO_RANGES: "the server ignores the Range header, and Headrace needs range requests.",
+    Failure.DAMAGED: "the object is damaged.",
+    Failure.REFUSED: "the request was refused.",
+    Failure.PASSING: "the store keeps failing.",
+    Failure.THROTTLED: "the store keeps asking to slow down.",
+}
+_FIRST_BACKOFF_SECONDS = 0.02
+_LONGEST_BACKOFF_SECONDS = 10.0
+_WATCH_SECONDS = 0.025
+_REPEAT_SHARE = 0.04
+# A request this many times overdue is stalled, and is repeated whatever the share.
+_STALLED = 10
+
+
+@dataclass
+class Counters:
+    bytes: int = 0
+    requests: int = 0
+    retries: int = 0
+    repeats: int = 0
+    repeated_bytes: int = 0
+    cache_hits: int = 0
+    depth: int = 0
+
+
+class _Job:
+    def __init__(self, read: Read) -> None:
+        self.read = read
+        self.result: Future[Any] = Future()
+        self.buffers: list[Any] = [None] * len(read.parts)
+        self.running: dict[asyncio.Future[Any], float] = {}
+        self.failures: dict[Failure, int] = {}
+        self.wanted: list[int] = []
+        self.start = self.stop = 0
+
+    def narrow(self) -> None:
+        """Ask only for the span of the parts that are still absent."""
+        self.wanted = [number for number, buffer in enumerate(self.buffers) if buffer is None]
+        if self.wanted:
+            parts = [self.read.parts[number] for number in self.wanted]
+            self.start = parts[0].offset
+            self.stop = max(part.offset + part.length for part in parts)
+
+
+class Fetcher:
+    """Starts reads in the order given; they finish in any order.
+
+    Everything but `submit`, `fetch` and `close` runs on the process's event loop.
+    """
+
+    def __init__(
+        self, location: Location, cache: DiskCache | None = None, counters: Counters | None = None
+    ) -> None:
+        self.counters = counters or Counters()
+        self._location = location
+        self._cache = cache
+        self._transport = transport_for(location)
+        self._loop = process.event_loop()
+        self._control = DepthControl(time.monotonic())
+        self._waiting: deque[_Job] = deque()
+        self._active: set[_Job] = set()
+        self._watch: asyncio.TimerHandle | None = None
+        self._closed = False
+        self._pid = os.getpid()
+        _open_fetchers.add(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def submit(self, reads: Iterable[Read], *, urgent: bool = False) -> list[Future[Any]]:
+        jobs = [_Job(read) for read in reads]
+        if jobs:
+            self._loop.call_soon_threadsafe(self._enqueue, jobs, urgent)
+        return [job.result for job in jobs]
+
+    def fetch(self, reads: Iterable[Read]) -> list[Any]:
+        """Fetch ahead of the queue, and wait."""
+        return [result.result() for result in self.submit(reads, urgent=True)]
+
+    def close(self) -> None:
+        """Abandon every unfinished read."""
+        if not self._closed and self._pid == os.getpid():
+            self._closed = True
+            self._loop.call_soon_threadsafe(self._abandon)
+
+    def _abandon(self) -> None:
+        for job in (*self._active, *self._waiting):
+            self._stop_attempts(job)
+            job.result.cancel()
+        self._active.clear()
+        self._waiting.clear()
+
+    def _enqueue(self, jobs: list[_Job], urgent: bool) -> None:
+        if urgent:
+            self._waiting.extendleft(reversed(jobs))
+        else:
+            self._waiting.extend(jobs)
+        self._advance()
+
+    def _advance(self) -> None:
+        if self._closed:
+            self._abandon()
+        self.counters.depth = self._control.depth
+        while self._waiting and len(self._active) < self._control.depth:
+            job = self._waiting.popleft()
+            self._active.add(job)
+            if self._cache is None:
+                self._launch(job)
+            else:
+                self._off_loop(job, self._look_in_cache, self._after_cache)
+        if self._waiting:
+            self._control.held_back()
+        if self._active and self._watch is None:
+            self._watch = self._loop.call_later(_WATCH_SECONDS, self._repeat_stragglers)
+
+    def _off_loop(
+        self, job: _Job, work: Callable[[_Job], Any], then: Callable[[_Job, Any], None]
+    ) -> None:
+        def done(outcome: asyncio.Future[Any]) -> None:
+            error = outcome.exception()
+            if job not in self._active:
+                return
+            if error is None:
+                then(job, outcome.result())
+            else:
+                job.buffers = [None] * len(job.buffers)
+                self._failed(job, Failure.DAMAGED, self._location.describe(error))
+
+        try:
+            self._loop.run_in_executor(None, work, job).add_done_callback(done)
+        except RuntimeError:  # The interpreter is exiting.
+            self.close()
+
+    def _look_in_cache(self, job: _Job) -> None:
+        assert self._cache is not None
+        job.buffers = [self._cache.get(job.read.cache_name(n)) for n in range(len(job.buffers))]
+        job.narrow()
+
+    def _after_cache(self, job: _Job, _: None) -> None:
+        self.counters.cache_hits += len(job.buffers) - len(job.wanted)
+        if job.wanted:
+            self._launch(job)
+        else:
+            self._complete(job)
+
+    def _launch(self, job: _Job) -> None:
+        if job not in self._active:
+            return
+        job.narrow()
+        self.counters.requests += 1
+        try:
+            attempt = asyncio.ensure_future(self._transport.get(job.read.key, job.start, job.stop))
+        except Exception as error:
+            self._failed(job, Failure.REFUSED, self._location.describe(error))
+            return
+        job.running[attempt] = time.monotonic()
+        attempt.add_done_callback(partial(self._answered, job))
+
+    def _answered(self, job: _Job, attempt: asyncio.Future[Any]) -> None:
+        began = job.running.pop(attempt, None)
+        error = asyncio.CancelledError() if attempt.cancelled() else attempt.exception()
+        if began is None:
+            return
+        if error is not None:
+            self._failed(job, classify(error), self._location.describe(error))
+            return
+        data = memoryview(attempt.result())
+        self.counters.bytes += len(data)
+        if len(data) != job.stop - job.start:
+            failure = Failure.NO_RANGES if len(data) > job.stop - job.start else Failure.DAMAGED
+            self._failed(job, failure, f"{len(data)} bytes came back")
+            return
+        now = time.monotonic()
+        self._control.succeeded(len(data), now - began, now)
+        self._stop_attempts(job)
+        damaged = None
+        for number in job.wanted:
+            offset, length, expected = job.read.parts[number]
+            part = data[offset - job.start : offset - job.start + length]
+            if expected is None or checksum(part) == expected:
+                job.buffers[number] = part
+            else:
+                damaged = job.read.name_part(number) if job.read.name_part else f"part {number}"
+        if damaged:
+            self._failed(job, Failure.DAMAGED, f"wrong checksum of {damaged}")
+        else:
+            self._complete(job)
+
+    def _complete(self, job: _Job) -> None:
+        if job.read.parse is None and (self._cache is None or not job.wanted):
+            self._finish(job, job.buffers)
+        else:
+            self._off_loop(job, self._parse_and_store, self._finish)
+
+    def _parse_and_store(self, job: _Job) -> Any:
+        result = job.read.parse(job.buffers) if job.read.parse else job.buffers
+        if self._cache is not None and job.wanted:
+            stored = range(len(job.buffers)) if job.failures else job.wanted
+            self._cache.put([(job.read.cache_name(n), job.buffers[n]) for n in stored])
+        return result
+
+    def _finish(self, job: _Job, result: Any) -> None:
+        self._active.remove(job)
+        job.result.set_result(result)
+        self._advance()
+
+    def _failed(self, job: _Job, failure: Failure, detail: str) -> None:
+        tries = job.failures[failure] = job.failures.get(failure, 0) + 1
+        if failure is Failure.THROTTLED:
+            self._control.throttled(time.monotonic())
+        if tries >= _TRIES.get(failure, 1):
+            self._give_up(job, failure, detail, tries)
+            return
+        if failure is Failure.EXPIRED:
+            with contextlib.suppress(StorageError):
+                self._transport = transport_for(self._location, renew=True)
+        if not job.running:
+            self.counters.retries += 1
+            longest = min(_FIRST_BACKOFF_SECONDS * 2 ** (tries - 1), _LONGEST_BACKOFF_SECONDS)
+            self._loop.call_later(_jitter.uniform(longest / 2, longest), self._launch, job)
+
+    def _give_up(self, job: _Job, failure: Failure, detail: str, tries: int) -> None:
+        self._stop_attempts(job)
+        self._active.remove(job)
+        read = job.read
+        holding = f" ({read.name_part(job.wanted[0])})" if read.name_part and job.wanted else ""
+        job.result.set_exception(
+            StorageError(
+                f"Cannot read bytes {job.start}-{job.stop} of {self._location / read.key}"
+                f"{holding}: {_ADVICE[failure]} Try {tries} gave: {detail}"
+            )
+        )
+        self._loop.call_soon(self._advance)
+
+    def _stop_attempts(self, job: _Job) -> None:
+        for attempt in job.running:
+            attempt.cancel()
+        job.running.clear()
+
+    def _repeat_stragglers(self) -> None:
+        self._watch = None
+        now, patience, counters = time.monotonic(), self._control.patience(), self.counters
+        # A second read of a local file would only queue behind the first.
+        for job in list(self._active) if self._location.protocol != "file" else ():
+            if not 0 < len(job.running) < 3:
+                continue
+            overdue = (now - max(job.running.values())) / patience
+            size = job.stop - job.start
+            affordable = counters.repeated_bytes + size <= _REPEAT_SHARE * counters.bytes
+            if overdue > (1 if affordable else _STALLED):
+                counters.repeats += 1
+                counters.repeated_bytes += size
+                self._launch(job)
+        self._advance()
+
+
+# Not the global generator: retries must not disturb the user's random numbers.
+_jitter = random.SystemRandom()
+_open_fetchers: weakref.WeakSet[Fetcher] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """A Rust thread that finishes a request while Python is finalising aborts the process."""
+    busy = [fetcher for fetcher in _open_fetchers if fetcher._active or fetcher._waiting]
+    for fetcher in busy:
+        fetcher.close()
+    if busy:
+        time.sleep(0.1)

@@ -1,0 +1,148 @@
+"""A path or URL together with the options that reach it."""
+
+from __future__ import annotations
+
+import os
+import re
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from headrace._errors import HeadraceError, StorageError, require
+from headrace._storage.options import GcsOptions, S3Options
+
+_SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)(?:://|::)", re.IGNORECASE)
+_SAME_PROTOCOL = {"s3a": "s3", "gcs": "gs", "local": "file"}
+_DRIVERS = {
+    "s3": ("s3fs", "s3"),
+    "gs": ("gcsfs", "gcs"),
+    "http": ("aiohttp", "http"),
+    "https": ("aiohttp", "http"),
+}
+_URL_SECRETS = re.compile(r"(?<=://)[^/@\s]+@|(?<=[^\s?])\?[\w-]+=[^\s'\")]*")
+_SECRET_OPTION = re.compile(r"key|secret|token|password|authorization|credential", re.IGNORECASE)
+
+
+def protocol_of(url: str | os.PathLike[str]) -> str:
+    match = _SCHEME.match(os.fspath(url))
+    scheme = match[1].lower() if match else "file"
+    return _SAME_PROTOCOL.get(scheme, scheme)
+
+
+def by_protocol(options: Mapping[str, Any] | None, default: str) -> dict[str, dict[str, Any]]:
+    """Options come as {protocol: {...}}, or flat for the `default` protocol."""
+    if not options:
+        return {}
+    from fsspec import available_protocols
+
+    known = available_protocols()
+    if all(name in known and isinstance(value, Mapping) for name, value in options.items()):
+        return {_SAME_PROTOCOL.get(name, name): dict(value) for name, value in options.items()}
+    return {default: dict(options)}
+
+
+@dataclass(frozen=True, repr=False)
+class Location:
+    """Plain data, so it pickles; clients are made from it in the process that uses them."""
+
+    url: str
+    protocol: str
+    options: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    @staticmethod
+    def parse(url: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Location:
+        text = os.fspath(url)
+        if not text:
+            raise HeadraceError("A path or URL is empty.")
+        protocol = protocol_of(text)
+        rest = text.partition("://")[2] if _SCHEME.match(text) else text
+        if protocol == "file":
+            return Location(os.path.abspath(os.path.expanduser(rest)), protocol)
+        if protocol in ("s3", "gs"):
+            text = f"{protocol}://{rest}"
+        location = Location(
+            text.rstrip("/"), protocol, by_protocol(options, protocol).get(protocol, {})
+        )
+        location.cloud()
+        return location
+
+    def __truediv__(self, name: str) -> Location:
+        base, mark, query = (
+            self.url.partition("?") if "http" in self.protocol else (self.url, "", "")
+        )
+        return replace(self, url=f"{base.rstrip('/')}/{name}{mark}{query}")
+
+    def __repr__(self) -> str:
+        """The URL without its password or signature: safe to show and to store."""
+        return self.url if self.protocol == "file" else _URL_SECRETS.sub("", self.url)
+
+    def cloud(self) -> S3Options | GcsOptions | None:
+        if self.protocol == "s3":
+            return S3Options.parse(self.options)
+        return GcsOptions.parse(self.options) if self.protocol == "gs" else None
+
+    def filesystem(self) -> tuple[Any, str]:
+        """An fsspec file system, and this location's path in it."""
+        import fsspec
+
+        if self.protocol == "file":
+            return fsspec.filesystem("file", auto_mkdir=True), self.url
+        if self.protocol in _DRIVERS:
+            require(*_DRIVERS[self.protocol], f"Using {self} here")
+        cloud = self.cloud()
+        # A cached listing would hide what other processes have written.
+        options = {**cloud.for_fsspec(), "use_listings_cache": False} if cloud else self.options
+        try:
+            filesystem, path = fsspec.core.url_to_fs(self.url, **options)
+        except (ImportError, ValueError, TypeError) as error:
+            raise StorageError(f"Cannot use {self}: {self.describe(error)}") from None
+        return filesystem, path
+
+    def write(self, content: bytes | memoryview) -> None:
+        """Store an object, all of it or none."""
+        with self.errors("write"):
+            filesystem, path = self.filesystem()
+            if self.protocol != "file":
+                if self.cloud() is None:
+                    filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+                filesystem.pipe_file(path, bytes(content))
+                return
+            folder, name = os.path.split(path)
+            os.makedirs(folder, exist_ok=True)
+            partial = Path(folder, f".{name}.{uuid.uuid4().hex}.partial")
+            try:
+                partial.write_bytes(content)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def describe(self, error: BaseException) -> str:
+        """A library's error as one short line, with no secret in it."""
+        text = str(error).partition("\n\nDebug source")[0]
+        text = re.sub(r"\x1b\[[\d;]*m", "", text)
+        # S3 echoes the signed request, session token included, in the body of a refusal.
+        text = re.sub(r"(?s)(</Message>).*", r"\1", text)
+        for secret in _secrets(self.options):
+            text = text.replace(secret, "***")
+        return " ".join(_URL_SECRETS.sub("", text).split())[:600] or type(error).__name__
+
+    @contextmanager
+    def errors(self, action: str, kind: type[HeadraceError] = StorageError) -> Iterator[None]:
+        """Turn what a storage or format library raises into an error that names this place."""
+        try:
+            yield
+        except (HeadraceError, MemoryError, Warning):
+            raise
+        except Exception as error:
+            raise kind(f"Cannot {action} {self}: {self.describe(error)}") from None
+
+
+def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets(value)
+        elif isinstance(value, str) and len(value) >= 6 and _SECRET_OPTION.search(name):
+            yield value

@@ -1,0 +1,42 @@
+"""Sizes and counts as people write them."""
+
+from __future__ import annotations
+
+import operator
+import re
+from typing import Any
+
+from headrace._errors import HeadraceError
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|b)?\s*", re.IGNORECASE)
+
+
+def parse_bytes(size: int | str, name: str) -> int:
+    """Bytes from a number, or from text such as "512MiB" or "2 GB"."""
+    if not isinstance(size, str):
+        return whole_number(size, name, least=1)
+    match = _SIZE.fullmatch(size)
+    if not match:
+        raise HeadraceError(f"{name}={size!r} is not a size. Write it like '512MiB' or '2GB'.")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if size < 1000:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} PB"
+
+
+def whole_number(
+    value: Any, name: str, *, least: int = 0, error: type[HeadraceError] = HeadraceError
+) -> int:
+    """`value` as an int, refusing booleans, floats and anything below `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise error(f"{name} must be a whole number, {least} or more; got {value!r}.")
+    return operator.index(value)

@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Installs the programs that the tests and benchmarks start: Java, nginx, MinIO and a GCS emulator.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+services=$PWD/.services
+mkdir -p "$services/bin"
+
+has() { PATH=$services/bin:$PATH:/usr/sbin command -v "$1" >/dev/null; }
+
+debian=()
+has java || debian+=(default-jre-headless)
+has nginx || debian+=(nginx-light)
+[ -e /usr/lib/nginx/modules/ngx_http_lua_module.so ] || debian+=(libnginx-mod-http-lua)
+has tc || debian+=(iproute2)
+if [ ${#debian[@]} -gt 0 ]; then
+  has apt-get || { echo "Install these with your package manager: ${debian[*]}" >&2; exit 1; }
+  as_root=()
+  [ "$(id -u)" = 0 ] || as_root=(sudo)
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${debian[@]}" >/dev/null
+fi
+
+from_conda_forge() {
+  local conda
+  conda=$(command -v micromamba || command -v mamba || command -v conda) ||
+    { echo "$1 comes from conda-forge: install micromamba, mamba or conda first." >&2; exit 1; }
+  "$conda" create --yes --quiet --prefix "$services/$1" --override-channels -c conda-forge "$1"
+}
+
+if ! has minio; then
+  from_conda_forge minio-server
+  ln -sf ../minio-server/bin/minio "$services/bin/minio"
+fi
+
+if ! has fake-gcs-server; then
+  has go || { from_conda_forge go-nocgo; PATH=$services/go-nocgo/bin:$PATH; }
+  GOBIN=$services/bin go install github.com/fsouza/fake-gcs-server@v1.56.1
+fi
+echo "Java, nginx, MinIO and the GCS emulator are installed."

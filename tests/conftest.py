@@ -1,0 +1,114 @@
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+import iris_sample_data
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import headrace
+from headrace_indexing import ingest
+from tests import servers
+from tests.files import write_netcdf
+
+os.environ.update(servers.OFFLINE_ENVIRONMENT)
+
+settings.register_profile(
+    "seeded",
+    derandomize=not os.environ.get("HEADRACE_EXAMPLES"),
+    max_examples=int(os.environ.get("HEADRACE_EXAMPLES", 150)),
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def lacking(error):
+    (pytest.fail if os.environ.get("HEADRACE_REQUIRE_SERVICES") else pytest.skip)(str(error))
+
+
+def started(server):
+    with ExitStack() as stack:
+        try:
+            value = stack.enter_context(server)
+        except servers.Missing as error:
+            lacking(error)
+        yield value
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    yield from started(servers.minio(tmp_path_factory.mktemp("minio")))
+
+
+@pytest.fixture(scope="session")
+def gcs(tmp_path_factory):
+    yield from started(servers.gcs(tmp_path_factory.mktemp("gcs")))
+
+
+class Web:
+    """nginx before a folder, with what it has sent."""
+
+    def __init__(self, url, log):
+        self.url, self._log, self._seen = url, log, 0
+
+    def sent(self):
+        """(bytes, path) of each reply since the last call."""
+        # nginx has one thread, so this reply comes after the earlier ones are logged.
+        with pytest.raises(OSError, match="404"):
+            servers.urllib.request.urlopen(f"{self.url}/marker")
+        lines = [line.split(" ", 1) for line in self._log.read_text().splitlines()]
+        lines = [(int(size), path) for size, path in lines if path != "/marker"]
+        new, self._seen = lines[self._seen :], len(lines)
+        return new
+
+    def pack_bytes(self):
+        return sum(size for size, path in self.sent() if "/packs/" in path)
+
+
+@pytest.fixture
+def web(tmp_path, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nginx")
+    for url in started(servers.nginx(folder, f"root {tmp_path};", access_log=folder / "access")):
+        yield Web(url, folder / "access")
+
+
+@pytest.fixture(scope="session")
+def java():
+    try:
+        return servers.program("java")
+    except servers.Missing as error:
+        lacking(error)
+
+
+@pytest.fixture(scope="session")
+def samples():
+    return Path(iris_sample_data.path)
+
+
+@pytest.fixture(scope="session")
+def field():
+    """Every cell is distinct, so a batch shows where it came from."""
+    return np.arange(24 * 16 * 20, dtype="f4").reshape(24, 16, 20)
+
+
+@pytest.fixture(scope="session")
+def field_file(field, tmp_path_factory):
+    return write_netcdf(
+        tmp_path_factory.mktemp("field") / "field.nc",
+        time=("time", np.arange(24.0), {"units": "days since 2000-01-01"}),
+        v=("time y x", field),
+    )
+
+
+@pytest.fixture(scope="session")
+def field_path(field_file):
+    ingest(field_file, field_file.with_name("dataset"), block={"time": 2, "y": 4, "x": 5})
+    return field_file.with_name("dataset")
+
+
+@pytest.fixture
+def ds(field_path):
+    return headrace.open(field_path)

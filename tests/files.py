@@ -1,0 +1,98 @@
+"""Small source files, and readers that share no code with Headrace."""
+
+import json
+from pathlib import Path
+
+import netCDF4
+import numcodecs
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from deltalake import DeltaTable
+
+import headrace
+from headrace_indexing import ingest
+
+
+def write_netcdf(path, format="NETCDF4", unlimited=(), **variables):
+    """Each variable is ("dim dim", values[, attrs]), stored as given, with no packing or masking."""
+    with netCDF4.Dataset(path, "w", format=format) as file:
+        for name, (dims, values, *rest) in variables.items():
+            values, attrs = np.asarray(values), dict(*rest)
+            for dim, size in zip(dims.split(), values.shape, strict=True):
+                if dim not in file.dimensions:
+                    file.createDimension(dim, None if dim in unlimited else size)
+            is_text = values.dtype.kind == "U"
+            variable = file.createVariable(
+                name,
+                str if is_text else values.dtype,
+                dims.split(),
+                fill_value=attrs.pop("_FillValue", None),
+                **attrs.pop("storage", {}),
+            )
+            variable.set_auto_maskandscale(False)
+            variable.setncatts(attrs)
+            variable[...] = values.astype(object) if is_text else values
+    return Path(path)
+
+
+def dataset_of(folder, block=None, **variables):
+    ingest(write_netcdf(folder / "source.nc", **variables), folder / "dataset", block=block)
+    return headrace.open(folder / "dataset")
+
+
+def read_netcdf(path, name):
+    with netCDF4.Dataset(path) as file:
+        values = file[name][...]
+    return np.ma.filled(values, np.nan) if values.dtype.kind == "f" else np.ma.getdata(values)
+
+
+def index_rows(dataset, version=None):
+    files = DeltaTable(Path(dataset, "index"), version).file_uris()
+    tables = [pq.read_table(file) for file in files]
+    return pa.concat_tables([table.cast(tables[0].schema) for table in tables]).to_pylist()
+
+
+def read_by_the_format_doc(dataset, name):
+    """A whole variable, by what docs/format.md says and nothing else."""
+    rows = index_rows(dataset)
+    (manifest,) = [json.loads(row["document"]) for row in rows if row["level"] == -1]
+    (variable,) = [found for found in manifest["variables"] if found["name"] == name]
+    fill = np.nan if variable["dtype"].startswith("float") else variable["nodata"] or 0
+    out = np.full([manifest["sizes"][dim] for dim in variable["dims"]], fill, variable["dtype"])
+    ids, lengths = zip(*manifest["segments"], strict=True)
+    positions = dict(zip(ids, np.cumsum([0, *lengths]), strict=False))
+    for row in rows:
+        if row["level"] != 0 or row["variable"] != name or not row["valid"]:
+            continue
+        shifts = [
+            positions[row["segment"]] if d == manifest["along"] else 0 for d in variable["dims"]
+        ]
+        box = tuple(
+            slice(a + n, b + n) for a, b, n in zip(row["start"], row["stop"], shifts, strict=True)
+        )
+        if row["key"] is None:
+            out[box] = row["min"]
+            continue
+        data = Path(dataset, row["key"]).read_bytes()[row["offset"] :][: row["bytes"]]
+        encoding = json.loads(row["encoding"])
+        for codec in reversed(encoding["codecs"]):
+            data = numcodecs.get_codec(codec).decode(data)
+        stored = values = np.frombuffer(data, encoding["dtype"]).reshape(out[box].shape)
+        if rules := encoding.get("rules"):
+            values = stored.astype(rules["arithmetic"]) * (rules["scale"] or 1) + (
+                rules["offset"] or 0
+            )
+            values[np.isin(stored, rules["markers"])] = np.nan
+        out[box] = values
+    return out
+
+
+def origins(batches):
+    return [tuple(row) for batch in batches for row in np.asarray(batch["_origin"]).tolist()]
+
+
+def starts(selection):
+    table = selection.to_arrow()
+    columns = [table[name].to_pylist() for name in table.column_names if name.endswith("_start")]
+    return list(zip(*columns, strict=True))
