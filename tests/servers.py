@@ -28,7 +28,8 @@ OFFLINE_ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 
-# The emulator speaks GCS's JSON API; the Rust clients write through the XML one.
+# The emulator speaks GCS's JSON API; the Rust clients write through the XML one, and list from
+# an offset that the emulator ignores.
 _XML_TO_JSON = """
 rewrite_by_lua_block {
     local bucket, key = ngx.var.uri:match("^/([^/]+)/(.+)$")
@@ -49,6 +50,15 @@ rewrite_by_lua_block {
 }
 header_filter_by_lua_block {
     if not ngx.header["ETag"] then ngx.header["ETag"] = '"none"' end
+    if ngx.req.get_uri_args()["start-after"] then ngx.header["Content-Length"] = nil end
+}
+body_filter_by_lua_block {
+    local after = ngx.req.get_uri_args()["start-after"]
+    if not after then return end
+    ngx.ctx.listing = (ngx.ctx.listing or "") .. ngx.arg[1]
+    ngx.arg[1] = ngx.arg[2] and ngx.ctx.listing:gsub("<Contents>.-</Contents>", function(entry)
+        return entry:match("<Key>(.-)</Key>") > after and entry or ""
+    end) or nil
 }
 """
 

@@ -31,7 +31,10 @@ class Hdf5:
     def __init__(self, file: IO[bytes] | str) -> None:
         self._h5py = require("h5py", "ingest", "Reading HDF5 and NetCDF 4")
         self._stream = file
-        self._file = self._h5py.File(file, "r", locking="best-effort")
+        try:
+            self._file = self._h5py.File(file, "r", locking="best-effort")
+        except OSError as error:
+            raise ValueError(f"the file is truncated, damaged or being written: {error}") from None
 
     def contents(self) -> Contents:
         datasets: dict[str, Any] = {}

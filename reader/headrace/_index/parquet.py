@@ -24,7 +24,7 @@ from headrace._units import KIB, MIB
 # A file up to this size is fetched whole; of a larger one, this much brings the footer.
 _TAIL_BYTES = 256 * KIB
 _CACHE_BYTES = 48 * MIB
-_PLANNING_COLUMNS = [name for name in ROW_SCHEMA.names if name not in (*EXACT_COLUMNS, "variable")]
+_PLANNING_SCHEMA = pa.schema(f for f in ROW_SCHEMA if f.name not in (*EXACT_COLUMNS, "variable"))
 _INT64 = np.iinfo(np.int64)
 
 
@@ -187,7 +187,8 @@ def _chunk_start(chunk: Any) -> int:
 
 def _row_group(footer: _Footer, group: int, start: int, buffers: list[memoryview]) -> RowGroup:
     file = _open(_Excerpt(buffers[0], start, footer.size), footer.metadata)
-    return RowGroup(file.read_row_group(group, _PLANNING_COLUMNS, use_threads=False))
+    table = file.read_row_group(group, _PLANNING_SCHEMA.names, use_threads=False)
+    return RowGroup(table if table.schema == _PLANNING_SCHEMA else table.cast(_PLANNING_SCHEMA))
 
 
 def _open(source: Any, metadata: Any = None) -> pq.ParquetFile:

@@ -31,7 +31,8 @@ class Test:
     def holding_before(self) -> Array:
         """The mask's summed-area table, which counts the windows that pass in any box."""
         assert self.mask is not None
-        table = np.pad(self.mask.holds, [(1, 0)] * len(self.mask.dims)).astype(np.int32)
+        table = np.zeros([size + 1 for size in self.mask.holds.shape], np.int32)
+        table[(slice(1, None),) * table.ndim] = self.mask.holds
         for axis in range(table.ndim):
             np.cumsum(table, axis, out=table)
         return table
