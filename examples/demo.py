@@ -23,7 +23,9 @@ for run in ("E1", "A1B"):
     dataset = arguments.folder / f"{run}-{arguments.engine}"
     shutil.rmtree(dataset, ignore_errors=True)
     source = Path(iris_sample_data.path, f"{run}_north_america.nc")
-    ingest(source, dataset, block={"time": 4, "latitude": 8, "longitude": 8}, engine=arguments.engine)
+    ingest(
+        source, dataset, block={"time": 4, "latitude": 8, "longitude": 8}, engine=arguments.engine
+    )
     hot[run] = headrace.open(dataset).query(
         "SELECT air_temperature FROM windows WHERE max(air_temperature) > 304",
         window={"time": 4, "latitude": 8, "longitude": 8},

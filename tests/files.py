@@ -15,7 +15,7 @@ from headrace_indexing import ingest
 
 
 def write_netcdf(path, format="NETCDF4", unlimited=(), **variables):
-    """Each variable is ("dim dim", values[, attrs]), stored as given, with no packing or masking."""
+    """Each variable is ("dim dim", values[, attrs]), stored with no packing or masking."""
     with netCDF4.Dataset(path, "w", format=format) as file:
         for name, (dims, values, *rest) in variables.items():
             values, attrs = np.asarray(values), dict(*rest)

@@ -14,7 +14,9 @@ HOT = ["max(air_temperature) > 304", "--window", "time=4,latitude=8,longitude=8"
 
 
 def run(*command, fails=False, **options):
-    finished = subprocess.run([str(part) for part in command], capture_output=True, text=True, **options)
+    finished = subprocess.run(
+        [str(part) for part in command], capture_output=True, text=True, **options
+    )
     assert bool(finished.returncode) == fails, finished.stderr
     return finished.stderr if fails else finished.stdout
 
@@ -22,26 +24,43 @@ def run(*command, fails=False, **options):
 @pytest.fixture(scope="module")
 def a1b(samples, tmp_path_factory):
     dataset = tmp_path_factory.mktemp("commands") / "a1b"
-    said = run(BIN / "headrace", "ingest", samples / "A1B_north_america.nc", dataset, "--block", "time=4")
+    said = run(
+        BIN / "headrace", "ingest", samples / "A1B_north_america.nc", dataset, "--block", "time=4"
+    )
     assert "joined along 'time'" in said
     assert "'air_temperature' in blocks of time=4,latitude=37,longitude=49" in said
     return dataset
 
 
 def test_commands(a1b, samples, tmp_path):
-    again = json.loads(run(BIN / "headrace", "ingest", samples / "A1B_north_america.nc", a1b, "--json"))
-    assert (again["version"], again["added"], len(again["skipped"]), again["failed"]) == (0, [], 1, [])
+    again = json.loads(
+        run(BIN / "headrace", "ingest", samples / "A1B_north_america.nc", a1b, "--json")
+    )
+    assert (again["version"], again["added"], len(again["skipped"]), again["failed"]) == (
+        0,
+        [],
+        1,
+        [],
+    )
     assert "306.0733" in run(BIN / "headrace", "info", a1b)
-    assert json.loads(run(BIN / "headrace", "info", a1b, "--json"))["dimensions"]["time"]["calendar"] == "360_day"
+    assert (
+        json.loads(run(BIN / "headrace", "info", a1b, "--json"))["dimensions"]["time"]["calendar"]
+        == "360_day"
+    )
     assert "26 windows" in run(BIN / "headrace", "query", a1b, *HOT)
-    said = run(BIN / "headrace", "query", a1b, *HOT, "--explain", "--output", tmp_path / "hot.parquet")
+    said = run(
+        BIN / "headrace", "query", a1b, *HOT, "--explain", "--output", tmp_path / "hot.parquet"
+    )
     assert "Selected 26 of 1,440" in said
     assert pq.read_table(tmp_path / "hot.parquet").num_rows == 26
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["max(air_temp) > 1"], "Did you mean 'air_temperature'"), (["TRUE", "--window", "time:4"], "such as time=4")],
+    [
+        (["max(air_temp) > 1"], "Did you mean 'air_temperature'"),
+        (["TRUE", "--window", "time:4"], "such as time=4"),
+    ],
 )
 def test_errors_have_no_traceback(a1b, arguments, message):
     said = run(BIN / "headrace", "query", a1b, *arguments, fails=True)
@@ -58,7 +77,10 @@ def test_the_demo_trains(tmp_path):
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_install_outside_the_checkout(a1b, samples, tmp_path, origin):
-    options = {"cwd": tmp_path, "env": {**os.environ, "UV_CONSTRAINT": str(ROOT / "constraints.txt")}}
+    options = {
+        "cwd": tmp_path,
+        "env": {**os.environ, "UV_CONSTRAINT": str(ROOT / "constraints.txt")},
+    }
     if origin == "wheel":
         run(BIN / "uv", "build", "--wheel", "--out-dir", tmp_path, ROOT, **options)
         url = next(tmp_path.glob("*.whl")).as_uri()
@@ -76,7 +98,15 @@ def test_an_install_outside_the_checkout(a1b, samples, tmp_path, origin):
     source = samples / "A1B_north_america.nc"
     assert "'ingest' extra" in run(command, "ingest", source, "ds", fails=True, **options)
 
-    run(BIN / "uv", "pip", "install", "--python", python, f"headrace[ingest,torch] @ {url}", **options)
+    run(
+        BIN / "uv",
+        "pip",
+        "install",
+        "--python",
+        python,
+        f"headrace[ingest,torch] @ {url}",
+        **options,
+    )
     run(command, "ingest", source, "ds", **options)
     script = """
 import headrace

@@ -28,7 +28,9 @@ def test_no_buffer_is_reused_while_queued_kernels_need_it(numbered, batch_size):
         assert batch["v"].is_cuda
         # The host runs far ahead of this stream, and drops the batch long before it is read.
         torch.cuda._sleep(5_000_000)
-        return batch["_origin"].reshape(-1, 3)[:, 0].clone(), batch["v"].sum(dim=(-3, -2, -1)).reshape(-1)
+        return batch["_origin"].reshape(-1, 3)[:, 0].clone(), batch["v"].sum(
+            dim=(-3, -2, -1)
+        ).reshape(-1)
 
     with torch.cuda.stream(torch.cuda.Stream()):
         made = list(found.to_torch(batch_size, shuffle=True, device="cuda", transform=slow_sum))

@@ -72,7 +72,9 @@ def test_passing_faults_change_nothing(noise, server, url):
 
 
 def test_a_flipped_bit_in_the_index_is_fetched_again(noise, server):
-    server.fault = lambda path, start, tries: "flip" if "00000.parquet" in path and tries == 1 else None
+    server.fault = lambda path, start, tries: (
+        "flip" if "00000.parquet" in path and tries == 1 else None
+    )
     np.testing.assert_array_equal(headrace.open(f"{server.url}/ds")["v"].read(), noise[1])
     assert sum("00000.parquet" in path for path, *_ in server.requests) > 1
 
@@ -115,7 +117,9 @@ def test_credentials_that_expire_are_renewed(noise, s3, tmp_path, monkeypatch):
     }}"""
     for endpoint in started(nginx(tmp_path / "nginx", directives)):
         keys.write_text(good)
-        ds = headrace.open("s3://bucket/expiring", storage_options={"profile": "lab", "endpoint_url": endpoint})
+        ds = headrace.open(
+            "s3://bucket/expiring", storage_options={"profile": "lab", "endpoint_url": endpoint}
+        )
         keys.write_text(f"{good}aws_session_token=old-token\n")
         monkeypatch.setattr("headrace._storage.transport._transports", {})
         with pytest.raises(headrace.HeadraceError, match="credentials were rejected") as caught:
@@ -185,7 +189,9 @@ def cache_bytes(folder):
 
 
 def test_a_second_epoch_from_the_cache_fetches_nothing(noise, server, tmp_path):
-    batches = headrace.open(f"{server.url}/ds").query(window=WINDOW).to_torch(**OPTIONS, cache=tmp_path)
+    batches = (
+        headrace.open(f"{server.url}/ds").query(window=WINDOW).to_torch(**OPTIONS, cache=tmp_path)
+    )
     loader = DataLoader(batches, None, num_workers=2)
     checked(loader, noise[1])
     server.requests.clear()

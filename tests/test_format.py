@@ -31,12 +31,24 @@ def test_a_block_with_its_own_codec_byte_order_padding_and_axes(copy, field):
     padded[1:, :, 2:7] = field[:2, :4, :5]
     data = zlib.compress(padded.transpose(2, 0, 1).tobytes())
     (copy / "packs/other").write_bytes(b"abc" + data)
-    encoding = {"dtype": ">f4", "codecs": [{"id": "zlib"}], "shape": [3, 4, 8], "origin": [1, 0, 2], "axes": [2, 0, 1]}
+    encoding = {
+        "dtype": ">f4",
+        "codecs": [{"id": "zlib"}],
+        "shape": [3, 4, 8],
+        "origin": [1, 0, 2],
+        "axes": [2, 0, 1],
+    }
 
     def edit(row):
         if (row["level"], row["node"]) == (0, 0):
             checksum = int.from_bytes(xxhash.xxh3_64_digest(data), signed=True)
-            row.update(key="packs/other", offset=3, bytes=len(data), checksum=checksum, encoding=json.dumps(encoding))
+            row.update(
+                key="packs/other",
+                offset=3,
+                bytes=len(data),
+                checksum=checksum,
+                encoding=json.dumps(encoding),
+            )
 
     rewrite(copy, edit)
     np.testing.assert_array_equal(headrace.open(copy)["v"].read(), field)
@@ -49,7 +61,9 @@ def test_an_absent_box_is_missing(tmp_path):
     ds = headrace.open(tmp_path / "dataset")
 
     np.testing.assert_array_equal(ds["v"].read(), values)
-    np.testing.assert_array_equal(next(iter(ds.query(window={"x": 3}).to_numpy()))["v"], values.reshape(2, 3))
+    np.testing.assert_array_equal(
+        next(iter(ds.query(window={"x": 3}).to_numpy()))["v"], values.reshape(2, 3)
+    )
     assert starts(ds.query("max(v) IS NULL", {"x": 1})) == [(2,), (3,)]
 
 

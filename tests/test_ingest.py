@@ -43,14 +43,30 @@ def test_appends_skip_what_is_taken_and_keep_old_versions(tmp_path):
     later = day(sources, 5, 8)
     appended, again = ingest(sources, tmp_path / "ds"), ingest(sources, tmp_path / "ds")
 
-    assert (created.version, created.along, created.blocks["v"]) == (0, "time", {"time": 4, "lat": 3})
-    assert (appended.version, appended.added, appended.skipped) == (1, [str(later)], list(map(str, first)))
+    assert (created.version, created.along, created.blocks["v"]) == (
+        0,
+        "time",
+        {"time": 4, "lat": 3},
+    )
+    assert (appended.version, appended.added, appended.skipped) == (
+        1,
+        [str(later)],
+        list(map(str, first)),
+    )
     assert (again.version, again.added, again.failed) == (1, [], [])
-    for ds, steps in ((before, 5), (headrace.open(tmp_path / "ds", version=0), 5), (headrace.open(tmp_path / "ds"), 13)):
+    for ds, steps in (
+        (before, 5),
+        (headrace.open(tmp_path / "ds", version=0), 5),
+        (headrace.open(tmp_path / "ds"), 13),
+    ):
         np.testing.assert_array_equal(ds["v"].read(), values_of(range(steps)))
         assert ds["land"].read().tolist() == [0, 1, 0]
-    np.testing.assert_array_equal(read_by_the_format_doc(tmp_path / "ds", "v"), values_of(range(13)))
-    blocks = [row for row in index_rows(tmp_path / "ds") if row["level"] == 0 and row["variable"] == "v"]
+    np.testing.assert_array_equal(
+        read_by_the_format_doc(tmp_path / "ds", "v"), values_of(range(13))
+    )
+    blocks = [
+        row for row in index_rows(tmp_path / "ds") if row["level"] == 0 and row["variable"] == "v"
+    ]
     assert sorted(row["stop"][0] - row["start"][0] for row in blocks) == [1, 1, 3, 4, 4]
     assert not any((tmp_path / "ds/staging").iterdir())
 
@@ -61,11 +77,18 @@ def test_many_appends_rewrite_only_their_ancestors(tmp_path):
     ds = headrace.open(tmp_path / "ds")
 
     np.testing.assert_array_equal(ds["v"].read(), values_of(range(130)))
-    assert starts(ds.query("max(v) BETWEEN 630 AND 645 OR min(v) = 1290", {"time": 1})) == [(63, 0), (64, 0), (129, 0)]
+    assert starts(ds.query("max(v) BETWEEN 630 AND 645 OR min(v) = 1290", {"time": 1})) == [
+        (63, 0),
+        (64, 0),
+        (129, 0),
+    ]
     for version in (0, 1, 63, 64, 65, 127, 128, 129):
         stats = headrace.open(tmp_path / "ds", version).query().stats()["v"]
         assert stats["std"] == pytest.approx(values_of(range(version + 1)).astype("f8").std())
-    old, new = ({repr(row) for row in index_rows(tmp_path / "ds", v) if row["level"] >= 0} for v in (128, 129))
+    old, new = (
+        {repr(row) for row in index_rows(tmp_path / "ds", v) if row["level"] >= 0}
+        for v in (128, 129)
+    )
     # Gone: the last group of segments, and the root. New: those, a segment and a block.
     assert (len(old - new), len(new - old)) == (2, 4)
 
@@ -74,7 +97,11 @@ def test_every_level_sums_up_the_one_below(tmp_path, monkeypatch):
     monkeypatch.setattr("headrace_indexing._planning.shapes.TASK_BYTES", 4000)
     values = np.random.default_rng(0).integers(-(2**31) + 2, 2**31, (19, 33, 35), dtype="i4")
     values[:9, :9] = 0
-    ingest(write_netcdf(tmp_path / "a.nc", v=("t y x", values)), tmp_path / "ds", block={"t": 1, "y": 2, "x": 2})
+    ingest(
+        write_netcdf(tmp_path / "a.nc", v=("t y x", values)),
+        tmp_path / "ds",
+        block={"t": 1, "y": 2, "x": 2},
+    )
     rows = [row for row in index_rows(tmp_path / "ds") if row["level"] >= 0]
 
     assert {row["level"] for row in rows} == {0, 1, 2, 16}
@@ -83,7 +110,11 @@ def test_every_level_sums_up_the_one_below(tmp_path, monkeypatch):
     for row in rows[::7] + [row for row in rows if row["level"] > 0]:
         cells = values[tuple(map(slice, row["start"], row["stop"]))]
         exact = cells.astype(object)
-        assert (row["int_min"], row["int_max"], row["nonzero"]) == (exact.min(), exact.max(), np.count_nonzero(cells))
+        assert (row["int_min"], row["int_max"], row["nonzero"]) == (
+            exact.min(),
+            exact.max(),
+            np.count_nonzero(cells),
+        )
         assert (row["int_sum"], row["int_squares"]) == (exact.sum(), (exact**2).sum())
         assert row["m2"] == pytest.approx(cells.var() * cells.size)
         if row["level"] == 0:
@@ -118,8 +149,18 @@ def test_jitter_in_the_grid_is_one_grid(tmp_path):
         ({"v": ("time lat", np.int64([[1, 2, 3]]), {"units": "K"})}, "int64 values do not all fit"),
         ({"land": ("lat", f4([1, 1, 1]))}, "must be the same in every file"),
         ({"time": ("time", [0.0], {"units": "days since 2000-01-01"})}, "does not follow"),
-        ({"time": ("time", [1.0], {"units": "days since 2000-01-01", "calendar": "noleap"})}, "calendar 'noleap'"),
-        ({"lat": ("lat", f4([1, 2])), "v": ("time lat", f4([[1, 2]])), "land": ("lat", f4([0, 1]))}, "2 steps instead of 3"),
+        (
+            {"time": ("time", [1.0], {"units": "days since 2000-01-01", "calendar": "noleap"})},
+            "calendar 'noleap'",
+        ),
+        (
+            {
+                "lat": ("lat", f4([1, 2])),
+                "v": ("time lat", f4([[1, 2]])),
+                "land": ("lat", f4([0, 1])),
+            },
+            "2 steps instead of 3",
+        ),
     ],
 )
 def test_a_mismatched_file_is_named_and_changes_nothing(tmp_path, append, changes, message):
@@ -136,7 +177,9 @@ def test_a_mismatched_file_is_named_and_changes_nothing(tmp_path, append, change
 
 
 @pytest.mark.parametrize("format", ["NETCDF3_CLASSIC", "NETCDF4"])
-@pytest.mark.parametrize(("kept", "message"), [(0, "empty"), (2, "not NetCDF"), (40, "truncated"), (-1, "truncated")])
+@pytest.mark.parametrize(
+    ("kept", "message"), [(0, "empty"), (2, "not NetCDF"), (40, "truncated"), (-1, "truncated")]
+)
 def test_truncated_files(tmp_path, format, kept, message):
     file = day(tmp_path, 0, 5, format)
     file.write_bytes(file.read_bytes()[:kept])
@@ -201,7 +244,9 @@ def test_an_append_must_fit_the_type_and_the_marker(tmp_path):
 
 @pytest.mark.parametrize("store", ["local", "s3", "gcs", "memory"])
 @pytest.mark.parametrize("version", [0, 1])
-def test_of_two_writers_one_wins_and_the_other_says_so(tmp_path, request, monkeypatch, store, version):
+def test_of_two_writers_one_wins_and_the_other_says_so(
+    tmp_path, request, monkeypatch, store, version
+):
     options = request.getfixturevalue(store) if store in ("s3", "gcs") else None
     url = tmp_path / "ds" if store == "local" else f"{store}://bucket/race{version}"
     if version:

@@ -65,9 +65,15 @@ def test_conditions_over_new_year(tmp_path, sql, expected):
 def test_parameters_stay_values(tmp_path):
     ds = series(tmp_path, range(10))
     paris = datetime.timezone(datetime.timedelta(hours=1))
-    for moment in ("2020-01-01", np.datetime64("2020-01-01"), datetime.datetime(2020, 1, 1, 1, tzinfo=paris)):
+    for moment in (
+        "2020-01-01",
+        np.datetime64("2020-01-01"),
+        datetime.datetime(2020, 1, 1, 1, tzinfo=paris),
+    ):
         params = {"at": moment, "listed": np.arange(0, 20_000, 2)}
-        assert firsts(ds.query("time >= :at AND max(v) IN $listed", {"time": 1}, params=params)) == [4, 6, 8]
+        assert firsts(
+            ds.query("time >= :at AND max(v) IN $listed", {"time": 1}, params=params)
+        ) == [4, 6, 8]
     with pytest.raises(headrace.HeadraceError, match="is not a time"):
         ds.query("time >= :at", params={"at": "2020-01-01' OR TRUE --"})
     listed = ", ".join(map(str, range(7, 10_007)))
@@ -96,8 +102,9 @@ def test_windows_over_missing_steps(tmp_path, days, calendar, expected):
 def test_cuts_keep_stored_order_and_limit_aggregates(levels):
     ds, values = levels
     found = ds.query(
-        "SELECT t, level, lat / 2 AS half, time, land, max(t) AS peak, hour(min(time)) AS hour, height "
-        "FROM windows WHERE level IN (500, 850) AND lat BETWEEN -50 AND 10.1 AND max(t) = 78",
+        "SELECT t, level, lat / 2 AS half, time, land, max(t) AS peak, hour(min(time)) AS hour, "
+        "height FROM windows "
+        "WHERE level IN (500, 850) AND lat BETWEEN -50 AND 10.1 AND max(t) = 78",
         {"time": 2},
     )
     (batch,) = found.to_numpy()
@@ -161,7 +168,9 @@ def test_arithmetic_agrees_with_duckdb(tmp_path, expression):
 
 
 def test_large_integers_compare_exactly(tmp_path):
-    ds = dataset_of(tmp_path, a=("x", np.int64([2**53, 2**53 + 1])), b=("x", np.uint64([2**64 - 1, 2**64 - 3])))
+    ds = dataset_of(
+        tmp_path, a=("x", np.int64([2**53, 2**53 + 1])), b=("x", np.uint64([2**64 - 1, 2**64 - 3]))
+    )
     assert firsts(ds.query("max(a) > 9007199254740992", {"x": 1})) == [1]
     assert firsts(ds.query("max(a) > 9007199254740992.0", {"x": 1})) == [1]
     assert firsts(ds.query("min(b) = 18446744073709551615", {"x": 1})) == [0]
@@ -171,7 +180,8 @@ def test_large_integers_compare_exactly(tmp_path):
 def test_awkward_names(tmp_path):
     names = ["2m temp", "T", "t", "select", "température"]
     ds = dataset_of(tmp_path, **{name: ("x", f4([n])) for n, name in enumerate(names)})
-    sql = 'max("2m temp") = 0 AND max(T) = 1 AND max(t) = 2 AND max("select") = 3 AND max(température) = 4'
+    sql = 'max("2m temp") = 0 AND max(T) = 1 AND max(t) = 2 '
+    sql += 'AND max("select") = 3 AND max(température) = 4'
     (batch,) = ds.query(sql).to_numpy()
     assert [batch[name].item() for name in names] == [0, 1, 2, 3, 4]
 
@@ -188,7 +198,10 @@ def test_the_other_longitude_convention_warns(tmp_path):
     [
         ("max(t) > 5 AND level = 3", "`level = 3` ruled out all 4"),
         ("max(t) > 30 AND max(t) > 1000", r"`max\(t\) > 1000` ruled out all 4"),
-        ("hour(time) < 12 AND min(t) > 30", r"`hour\(time\) < 12` ruled out 2, and `min\(t\) > 30` the remaining 2"),
+        (
+            "hour(time) < 12 AND min(t) > 30",
+            r"`hour\(time\) < 12` ruled out 2, and `min\(t\) > 30` the remaining 2",
+        ),
     ],
 )
 def test_an_empty_result_says_why(levels, sql, message):

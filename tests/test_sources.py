@@ -1,4 +1,4 @@
-"""Formats and CF decoding. Expected values are worked out by hand, or come from the format's library."""
+"""Formats and CF decoding. Expected values follow from CF, or come from each format's library."""
 
 import h5py
 import hdf5plugin
@@ -25,16 +25,37 @@ def opened(folder, sources, **options):
 @pytest.mark.parametrize(
     ("stored", "attrs", "expected"),
     [
-        (i2([0, 1]), {"scale_factor": 0.25, "add_offset": 16777216.0}, np.array([2**24, 2**24 + 0.25])),
-        (i2([0, 2, 4, 5]), {"scale_factor": f4(-1), "valid_range": i2([0, 4])}, f4([0, -2, -4, NAN])),
-        (f4([1, -99, -999, 4]), {"_FillValue": f4(-999), "missing_value": f4(-99)}, f4([1, NAN, NAN, 4])),
+        (
+            i2([0, 1]),
+            {"scale_factor": 0.25, "add_offset": 16777216.0},
+            np.array([2**24, 2**24 + 0.25]),
+        ),
+        (
+            i2([0, 2, 4, 5]),
+            {"scale_factor": f4(-1), "valid_range": i2([0, 4])},
+            f4([0, -2, -4, NAN]),
+        ),
+        (
+            f4([1, -99, -999, 4]),
+            {"_FillValue": f4(-999), "missing_value": f4(-99)},
+            f4([1, NAN, NAN, 4]),
+        ),
         (f4([1, 1e36]), {"missing_value": 1e36}, f4([1, NAN])),
         (f4([1, 9.969209968386869e36]), {}, f4([1, NAN])),
         (f4([-1, 0, 7]), {"valid_min": f4(0)}, f4([NAN, 0, 7])),
-        (i2([0, 50, 100, 101]), {"scale_factor": 0.5, "valid_range": i2([0, 100])}, f4([0, 25, 50, NAN])),
+        (
+            i2([0, 50, 100, 101]),
+            {"scale_factor": 0.5, "valid_range": i2([0, 100])},
+            f4([0, 25, 50, NAN]),
+        ),
         (
             i2([0, -32768, -6, -5, -1]),
-            {"_Unsigned": "true", "valid_range": i2([0, -6]), "_FillValue": i2(-1), "scale_factor": 1.0},
+            {
+                "_Unsigned": "true",
+                "valid_range": i2([0, -6]),
+                "_FillValue": i2(-1),
+                "scale_factor": 1.0,
+            },
             f4([0, 32768, 65530, NAN, NAN]),
         ),
         (np.int8([-127, 0, 127]), {"_Unsigned": "false"}, np.int8([-127, 0, 127])),
@@ -50,7 +71,9 @@ def test_cf_decoding(tmp_path, format, stored, attrs, expected):
     np.testing.assert_array_equal(ds["v"].read(), expected, strict=True)
     stats = ds.query().stats()["v"]
     assert (stats["min"], stats["max"]) == (np.nanmin(expected), np.nanmax(expected))
-    assert starts(ds.query("count(v) = 0", {"x": 1})) == [(at,) for at in np.flatnonzero(np.isnan(expected))]
+    assert starts(ds.query("count(v) = 0", {"x": 1})) == [
+        (at,) for at in np.flatnonzero(np.isnan(expected))
+    ]
     assert not ds["v"].attrs
 
 
@@ -84,22 +107,34 @@ def test_each_file_is_unpacked_by_its_own_attributes(tmp_path, length):
 
 def test_packed_values_equal_netcdf4s_bit_for_bit(tmp_path):
     stored = np.arange(-32766, 32767, dtype="i2")
-    ds = dataset_of(tmp_path, v=("x", stored, {"scale_factor": f4(0.0123), "add_offset": f4(273.15)}))
-    np.testing.assert_array_equal(ds["v"].read(), read_netcdf(tmp_path / "source.nc", "v"), strict=True)
+    ds = dataset_of(
+        tmp_path, v=("x", stored, {"scale_factor": f4(0.0123), "add_offset": f4(273.15)})
+    )
+    np.testing.assert_array_equal(
+        ds["v"].read(), read_netcdf(tmp_path / "source.nc", "v"), strict=True
+    )
 
 
-@pytest.mark.parametrize("format", ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA"])
+@pytest.mark.parametrize(
+    "format", ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA"]
+)
 @pytest.mark.parametrize("names", [["a"], ["a", "b", "c", "static"]])
 def test_netcdf3_records(tmp_path, monkeypatch, format, names):
     monkeypatch.setattr("headrace_indexing._planning.shapes.TASK_BYTES", 16)
     rng = np.random.default_rng(0)
     variables = {
-        "a": ("time x", rng.integers(0, 99, (5, 3)).astype("i2"), {"note": "odd", "n": i2([1, 2, 3])}),
+        "a": (
+            "time x",
+            rng.integers(0, 99, (5, 3)).astype("i2"),
+            {"note": "odd", "n": i2([1, 2, 3])},
+        ),
         "b": ("time", f4([1, 2, 3, 4, 5])),
         "c": ("time y x", rng.random((5, 7, 3))),
         "static": ("y x", rng.integers(0, 99, (7, 3)).astype("i1")),
     }
-    file = write_netcdf(tmp_path / "a.nc", format, ["time"], **{name: variables[name] for name in names})
+    file = write_netcdf(
+        tmp_path / "a.nc", format, ["time"], **{name: variables[name] for name in names}
+    )
     ds = opened(tmp_path, file, block={"time": 2, "x": 2})
 
     assert ds["a"].attrs == {"note": "odd", "n": [1, 2, 3]}
@@ -119,7 +154,9 @@ def test_netcdf4_groups_and_records_that_were_never_written(tmp_path):
     result = ingest(tmp_path / "a.nc", tmp_path / "root")
     inner = opened(tmp_path, tmp_path / "a.nc", variables=["inner/w"])
 
-    np.testing.assert_array_equal(headrace.open(tmp_path / "root")["short"].read(), [1, 2, NAN, NAN])
+    np.testing.assert_array_equal(
+        headrace.open(tmp_path / "root")["short"].read(), [1, 2, NAN, NAN]
+    )
     assert "group" in result.left_out["inner/w"]
     assert inner.sizes == {"time": 4, "x": 2}
     assert starts(inner.query('x > 15 AND max("inner/w") = 1', {"x": 1})) == [(0, 1)]
@@ -129,7 +166,9 @@ def test_plain_hdf5(tmp_path):
     cube = np.arange(60).reshape(5, 3, 4)
     for name, order, filters in (("a", ">", {"fletcher32": True}), ("b", "<", hdf5plugin.Zstd())):
         with h5py.File(tmp_path / f"{name}.h5", "w", userblock_size=512) as file:
-            file.create_dataset("g/cube", data=cube.astype(f"{order}i4"), chunks=(3, 2, 2), **filters)
+            file.create_dataset(
+                "g/cube", data=cube.astype(f"{order}i4"), chunks=(3, 2, 2), **filters
+            )
             file.create_dataset("g/flags", data=np.eye(3, 4, dtype=bool))
             file.create_dataset("g/sparse", (5,), "f8", chunks=(2,), fillvalue=100)[:2] = [0, 2]
             file["g/table"] = np.zeros(2, "i4,f4")
@@ -138,7 +177,9 @@ def test_plain_hdf5(tmp_path):
 
     assert ds.sizes == {"dim_0": 10, "dim_1": 3, "dim_2": 4}
     assert list(result.left_out) == ["g/table"]
-    np.testing.assert_array_equal(ds["g/cube"].read(), np.concatenate([cube, cube]).astype("i4"), strict=True)
+    np.testing.assert_array_equal(
+        ds["g/cube"].read(), np.concatenate([cube, cube]).astype("i4"), strict=True
+    )
     np.testing.assert_array_equal(ds["g/flags"].read(), np.eye(3, 4, dtype=bool), strict=True)
     assert ds["g/sparse"].read().tolist() == [0, 2, 100, 100, 100] * 2
     assert starts(ds.query('max("g/flags")', {"dim_2": 1})) == [(0, 0, 0), (0, 0, 1), (0, 0, 2)]
@@ -157,8 +198,13 @@ def test_zarr_as_xarray_writes_it(tmp_path, zarr_format):
     values[1, 1] = NAN
     days = np.arange("2020-01-01", "2020-01-07", dtype="datetime64[D]").astype("datetime64[ns]")
     dims = ("time", "band", "x")
-    source = xr.Dataset({"v": (dims, values), "p": (dims, values)}, {"time": days, "band": ["red", "nir"]})
-    encoding = {"v": {"_FillValue": -1.0}, "p": {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -9}}
+    source = xr.Dataset(
+        {"v": (dims, values), "p": (dims, values)}, {"time": days, "band": ["red", "nir"]}
+    )
+    encoding = {
+        "v": {"_FillValue": -1.0},
+        "p": {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -9},
+    }
     source.to_zarr(tmp_path / "a.zarr", zarr_format=zarr_format, encoding=encoding)
     ds, truth = opened(tmp_path, tmp_path / "a.zarr"), xr.open_zarr(tmp_path / "a.zarr")
 
@@ -172,7 +218,9 @@ def test_zarr_as_xarray_writes_it(tmp_path, zarr_format):
 
 @pytest.mark.parametrize("options", [{"zarr_format": 2, "order": "F"}, {"shards": (4, 4)}])
 def test_a_bare_zarr_array_whose_fill_is_a_value(tmp_path, options):
-    array = zarr.create_array(tmp_path / "a.zarr", shape=(5, 4), chunks=(2, 2), dtype="u2", **options)
+    array = zarr.create_array(
+        tmp_path / "a.zarr", shape=(5, 4), chunks=(2, 2), dtype="u2", **options
+    )
     array[:2] = np.arange(8).reshape(2, 4)
     ds = opened(tmp_path, tmp_path / "a.zarr")
 
@@ -186,7 +234,9 @@ def test_time_origins_that_differ_by_file(tmp_path):
         write_netcdf(tmp_path / f"{name}.nc", time=time, v=("time", f4([year, year])))
     ds = opened(tmp_path, tmp_path / "*.nc")
 
-    expected = np.array(["1950-01-01T00", "1950-01-01T01", "1975-01-01T00", "1975-01-01T01"], "M8[us]")
+    expected = np.array(
+        ["1950-01-01T00", "1950-01-01T01", "1975-01-01T00", "1975-01-01T01"], "M8[us]"
+    )
     np.testing.assert_array_equal(ds.coords["time"], expected, strict=True)
     assert ds["v"].read().tolist() == [1950, 1950, 1975, 1975]
 
@@ -202,8 +252,14 @@ def test_time_origins_that_differ_by_file(tmp_path):
     ],
 )
 def test_calendars(tmp_path, calendar, units, values, date, seconds):
-    ds = dataset_of(tmp_path, time=("time", values, {"units": units, "calendar": calendar}), v=("time", f4([1, 2])))
-    (batch,) = ds.query(f"SELECT v, time FROM windows WHERE time = '{date}'", {"time": 1}).to_numpy()
+    ds = dataset_of(
+        tmp_path,
+        time=("time", values, {"units": units, "calendar": calendar}),
+        v=("time", f4([1, 2])),
+    )
+    (batch,) = ds.query(
+        f"SELECT v, time FROM windows WHERE time = '{date}'", {"time": 1}
+    ).to_numpy()
 
     assert (batch["v"].tolist(), batch["time"].tolist()) == ([[2]], [[seconds]])
     assert str(ds.coords["time"][1]).startswith(date)
@@ -212,5 +268,7 @@ def test_calendars(tmp_path, calendar, units, values, date, seconds):
 @pytest.mark.parametrize("units", ["days", "days since 0000-00-00"])
 def test_times_that_cannot_be_decoded_stay_numbers(tmp_path, units):
     with pytest.warns(headrace.HeadraceWarning, match="kept as numbers"):
-        ds = dataset_of(tmp_path, time=("time", [5.0, 6.0], {"units": units}), v=("time", f4([1, 2])))
+        ds = dataset_of(
+            tmp_path, time=("time", [5.0, 6.0], {"units": units}), v=("time", f4([1, 2]))
+        )
     assert starts(ds.query("time > 5", {"time": 1})) == [(1,)]

@@ -57,7 +57,9 @@ def check_answers(ds, v):
     assert found == [tuple(at) for at in (np.argwhere(peaks) * (3, 5, 5)).tolist()]
 
 
-def test_the_engines_give_the_same_index_and_append_to_each_other(spark, series, tmp_path, monkeypatch):
+def test_the_engines_give_the_same_index_and_append_to_each_other(
+    spark, series, tmp_path, monkeypatch
+):
     monkeypatch.setattr("headrace_indexing._planning.shapes.TASK_BYTES", 10_000)
     files, v = series
     for name, engines in {"a": ("spark", "local"), "b": ("local", "spark")}.items():

@@ -28,7 +28,9 @@ def test_sources_datasets_and_selections_in_a_store(request, tmp_path, field, st
     for part, format in enumerate(["NETCDF4", "NETCDF3_CLASSIC"]):
         file = write_netcdf(tmp_path / "a.nc", format, v=("time y x", field[12 * part :][:12]))
         filesystem.pipe_file(f"{url}/sources/{part}.nc", file.read_bytes())
-        result = ingest(f"{url}/sources" + "/*.nc" * part, f"{url}/ds", block={"y": 4}, storage_options=options)
+        result = ingest(
+            f"{url}/sources" + "/*.nc" * part, f"{url}/ds", block={"y": 4}, storage_options=options
+        )
         assert (result.version, len(result.added), len(result.skipped)) == (part, 1, part)
     ds = headrace.open(f"{url}/ds", storage_options=options)
 
@@ -45,7 +47,9 @@ def test_sources_datasets_and_selections_in_a_store(request, tmp_path, field, st
 def test_a_zarr_source_in_one_store_and_the_dataset_in_another(s3, gcs, field):
     import xarray as xr
 
-    xr.Dataset({"v": (("time", "y", "x"), field)}).to_zarr("s3://bucket/field.zarr", storage_options=s3)
+    xr.Dataset({"v": (("time", "y", "x"), field)}).to_zarr(
+        "s3://bucket/field.zarr", storage_options=s3
+    )
     ingest("s3://bucket/field.zarr", "gs://bucket/from-s3", storage_options={"s3": s3, "gs": gcs})
     check(headrace.open("gs://bucket/from-s3", storage_options=gcs), field)
 
@@ -59,7 +63,9 @@ def test_usual_aws_credentials(s3, field, field_file, tmp_path, monkeypatch):
     }
     check(headrace.open("s3://bucket/credentials", storage_options=spelled_for_rust), field)
 
-    (tmp_path / "keys").write_text(f"[lab]\naws_access_key_id={s3['key']}\naws_secret_access_key={s3['secret']}")
+    (tmp_path / "keys").write_text(
+        f"[lab]\naws_access_key_id={s3['key']}\naws_secret_access_key={s3['secret']}"
+    )
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
     from_profile = {"profile": "lab", "client_kwargs": {"endpoint_url": s3["endpoint_url"]}}
     check(headrace.open("s3://bucket/credentials", storage_options=from_profile), field)

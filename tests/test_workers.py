@@ -38,15 +38,21 @@ def test_workers_over_s3_after_the_parent_has_read(on_s3, field, method, persist
     found = on_s3.query(SQL, WINDOW)
     batches = found.to_torch(5, **SMALL)
     assert sorted(origins(batches)) == starts(found)
-    loader = DataLoader(batches, None, num_workers=2, multiprocessing_context=method, persistent_workers=persistent)
+    loader = DataLoader(
+        batches, None, num_workers=2, multiprocessing_context=method, persistent_workers=persistent
+    )
 
     epochs = []
     for epoch in (0, 1, 0):
         batches.set_epoch(epoch)
         delivered = list(loader)
         epochs.append(origins(delivered))
-        assert [len(batch["v"]) for batch in delivered] == [5] * (len(loader) - 1) + [len(found) % 5]
-        for (t, y, x), values in zip(epochs[-1], itertools.chain(*(b["v"] for b in delivered)), strict=True):
+        assert [len(batch["v"]) for batch in delivered] == [5] * (len(loader) - 1) + [
+            len(found) % 5
+        ]
+        for (t, y, x), values in zip(
+            epochs[-1], itertools.chain(*(b["v"] for b in delivered)), strict=True
+        ):
             np.testing.assert_array_equal(values, field[t : t + 3, y : y + 4, x : x + 5])
     assert sorted(epochs[1]) == starts(found)
     assert epochs[0] == epochs[2] != epochs[1]
@@ -72,7 +78,9 @@ def test_a_device_is_refused_in_a_worker(ds):
 def test_a_stateful_loader_resumes_at_every_step(ds, workers, persistent):
     def fresh():
         batches = ds.query(SQL, WINDOW).to_torch(16, **SMALL | {"memory": "200kB"})
-        return batches, StatefulDataLoader(batches, None, num_workers=workers, persistent_workers=persistent)
+        return batches, StatefulDataLoader(
+            batches, None, num_workers=workers, persistent_workers=persistent
+        )
 
     (batches, loader), epochs = fresh(), [[]]
     batches.set_epoch(3)
@@ -131,7 +139,11 @@ def test_torchrun(web, field, field_file, tmp_path, ranks, variant):
     for epoch in zip(*(report["epochs"] for report in reports), strict=True):
         windows = [tuple(at) for rank in epoch for batch in rank for at in batch]
         assert len({len(rank) for rank in epoch}) == 1
-        assert len(set(windows)) == len(windows) == len(found) - (ranks > 1) * (len(found) % (5 * ranks))
+        assert (
+            len(set(windows))
+            == len(windows)
+            == len(found) - (ranks > 1) * (len(found) % (5 * ranks))
+        )
         assert set(windows) <= expected
     sent = web.sent()
     planning = sent[: [path for _, path in sent].index("/planned")]

@@ -87,9 +87,10 @@ def ingest(
             wanted, left_out = _wanted_by(base.manifest, names, along, nodata), {}
         assert wanted.along is not None
         layouts = _describe_all(workers, files, wanted)
-        frame = base and Frame(THE_DATASET, base.manifest.sizes, base.manifest.coordinates)
+        before = base.manifest if base else None
+        frame = Frame(THE_DATASET, before.sizes, before.coordinates) if before else None
         layouts = in_order(layouts, wanted.along, frame)
-        manifest = next_manifest(base and base.manifest, layouts, wanted.along, lengths)
+        manifest = next_manifest(before, layouts, wanted.along, lengths)
         segment_rows = workers.stage(plan_tasks(target, job.id, manifest, layouts), job.staging)
         records = [
             {

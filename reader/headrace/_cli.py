@@ -157,6 +157,38 @@ def query(
         print(f"{len(selection):,} windows{more}")
 
 
+@app.command()
+def bench(
+    dataset: DatasetArgument,
+    sql: Annotated[str, typer.Option(help="The query to stream.")] = "SELECT * FROM windows",
+    window: Annotated[
+        str | None, typer.Option(metavar="DIM=N,...", help="Default: a block.")
+    ] = None,
+    batch_size: int = 32,
+    memory: str = "1GiB",
+    seconds: Annotated[float, typer.Option(help="For each of the three measurements.")] = 5.0,
+    version: VersionOption = None,
+    as_json: JsonOption = False,
+    storage_option: StorageOption = None,
+) -> None:
+    """Measure shuffled streaming from here, and say what limits it.
+
+    Example: headrace bench s3://bucket/era5 --window time=4,lat=128,lon=128
+    """
+    from headrace._rates import block_window, measure
+
+    opened = headrace.open(dataset, version, pairs(storage_option, "--storage-option"))
+    selection = opened.query(sql, lengths(window, "--window") or block_window(opened))
+    found = measure(selection.to_numpy(batch_size, shuffle=True, memory=memory), seconds)
+    if as_json:
+        print(json.dumps(found, indent=2))
+        return
+    for name in ("streaming", "transport_alone", "decoding_alone"):
+        print(f"{name.replace('_', ' '):<16}{format_bytes(found[name]):>10}/s")
+    print(f"All in delivered bytes. Streaming fetched {format_bytes(found['fetched'])}/s.")
+    print(f"Limited by {found['limit']}: {found['advice']}")
+
+
 def _write_table(table: Any, path: Path) -> None:
     import pyarrow as pa
     from pyarrow import csv, parquet

@@ -28,14 +28,13 @@ _IVY_SETTINGS = Path(__file__).with_name("ivysettings.xml")
 
 
 def packages_for(*protocols: str) -> list[str]:
+    """What `--packages` can bring; the GCS connector is not among that."""
     spark = ".".join(pyspark.__version__.split(".")[:2])
     packages = [f"io.delta:delta-spark_{spark}_2.13:{version('delta-spark')}"]
     if "s3" in protocols:
         # It must match the Hadoop that Spark was built with.
         (jar,) = (_spark_home() / "jars").glob("hadoop-client-api-*.jar")
         packages.append(f"org.apache.hadoop:hadoop-aws:{jar.stem.rpartition('-')[2]}")
-    if "gs" in protocols:
-        packages.append(_GCS_CONNECTOR)
     return packages
 
 
@@ -55,9 +54,10 @@ def session_for(*protocols: str) -> SparkSession:
                 _NEEDED_CLASSES[protocol], False, False
             )
         except Exception:
+            shaded = f" and the shaded jar of {_GCS_CONNECTOR} in --jars" * ("gs" in protocols)
             raise HeadraceError(
                 f"The running Spark session lacks {_NEEDED_CLASSES[protocol]}. Start it with "
-                f"--packages {','.join(packages_for(*protocols))}"
+                f"--packages {','.join(packages_for(*protocols))}{shaded}."
             ) from None
     return session
 
@@ -132,11 +132,16 @@ def _start(protocols: tuple[str, ...]) -> SparkSession:
     }
     if not is_submitted and "spark.master" not in theirs:
         settings |= _one_machine_settings()
-    if not is_submitted and not theirs.keys() & {"spark.jars.repositories", "spark.jars.ivy"}:
+    packages = packages_for(*protocols)
+    if not is_submitted and not theirs.keys() & {
+        "spark.jars.repositories",
+        "spark.jars.ivySettings",
+    }:
         settings["spark.jars.ivySettings"] = str(_IVY_SETTINGS)
+        packages += [_GCS_CONNECTOR] * ("gs" in protocols)
     settings = {name: value for name, value in settings.items() if name not in theirs}
     lists = {
-        "spark.jars.packages": packages_for(*protocols),
+        "spark.jars.packages": packages,
         "spark.sql.extensions": [_NEEDED_CLASSES["file"]],
     }
     for name, ours in lists.items():
@@ -181,5 +186,6 @@ def _users_settings() -> dict[str, str]:
     arguments = os.environ.get("PYSPARK_SUBMIT_ARGS", "")
     found |= dict(re.findall(r"--conf[ =]['\"]?([^\s=]+)=([^\s'\"]*)", arguments))
     for flag, name in (("master", "spark.master"), ("packages", "spark.jars.packages")):
-        found |= {name: value for value in re.findall(rf"--{flag}[ =](\S+)", arguments)}
+        if match := re.search(rf"--{flag}[ =](\S+)", arguments):
+            found[name] = match[1]
     return found

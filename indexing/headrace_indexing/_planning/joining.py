@@ -116,7 +116,8 @@ def _difference(first: Frame, other: Frame, dim: str) -> str | None:
         and not _unlike(mine, theirs)
         and not _same_labels(mine.values, theirs.values)
     ):
-        return f"the values of {dim!r} differ ({_span(theirs.values, theirs)}, not {_span(mine.values, mine)})"
+        spans = _span(theirs.values, theirs), _span(mine.values, mine)
+        return f"the values of {dim!r} differ ({' against '.join(spans)})"
     return _unlike(mine, theirs, dim)
 
 

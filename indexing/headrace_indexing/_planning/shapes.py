@@ -24,7 +24,7 @@ def choose_block(
     """About 256 KiB: square in the last two dimensions and a few steps long, or else a cube."""
     block = {dim: min(given.get(dim, 1), size) for dim, size in sizes.items()}
     others = [dim for dim in sizes if dim != time]
-    if time in sizes:
+    if time is not None and time in sizes:
         block[time] = min(given.get(time, _FIRST_TIME_STEPS), sizes[time])
         turns = [others[-2:], [time], others[:-2]]
     else:

@@ -25,7 +25,7 @@ MOST_TASKS = 10_000_000
 
 @dataclass(frozen=True)
 class Excerpt:
-    """A file's part of a task: steps `start:stop` of the segment, where the file begins at `origin`."""
+    """Steps `start:stop` of the segment, from a file that begins at its step `origin`."""
 
     file: SourceFile
     decoding: Decoding

@@ -30,6 +30,7 @@ class Zarr:
             )
         # Consolidated metadata can be stale, but is the only way to list a store over HTTP.
         consolidated = None if location.protocol in ("http", "https") else False
+        self._root: Any
         is_array = filesystem.exists(f"{path}/.zarray")
         try:
             self._root = (

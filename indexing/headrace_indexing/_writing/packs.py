@@ -118,7 +118,7 @@ def _check_marker(
         if (marked if missing is None else marked & ~missing).any():
             raise SourceError(
                 f"{where} holds {variable.nodata} as a value, and the dataset uses that to mark "
-                f"missing cells. If it marks them in this file too, pass --nodata {variable.nodata}."
+                f"missing cells. If it marks them here too, pass --nodata {variable.nodata}."
             )
 
 

@@ -161,7 +161,7 @@ def _footer(size: int, buffers: list[memoryview]) -> _Footer | int:
     """The footer in a file's tail, or the length of the tail that holds it."""
     (tail,) = buffers
     length = int.from_bytes(tail[-8:-4], "little") + 8
-    if tail[-4:] != b"PAR1" or length > size:
+    if bytes(tail[-4:]) != b"PAR1" or length > size:
         raise ValueError("it does not end like a Parquet file")
     if length > len(tail):
         return length

@@ -7,6 +7,7 @@ neighbours in the order come from different patches.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -106,7 +107,7 @@ class Order:
         self.count = sum(map(len, windows))
         self._windows = windows
         self._patches: dict[int, Patches] = {}
-        columns = [(np.empty(0, np.int64),) * 4 + (np.empty(0),)]
+        columns: list[tuple[Array, ...]] = [(np.empty(0, np.int64),) * 4 + (np.empty(0),)]
         for source, (plan, found) in enumerate(zip(plans, windows, strict=True)):
             if len(found):
                 columns.append(self._divide(source, plan, found))
@@ -215,7 +216,7 @@ class Order:
         cuts = self._bounds[np.searchsorted(self._costs, targets)]
         cuts = cuts - np.clip(cuts - self._drop_at, 0, self._dropped)
         bounds = np.unique(np.clip([first, *cuts, last], first, last)).tolist()
-        return list(zip(bounds, bounds[1:], strict=False))
+        return list(itertools.pairwise(bounds))
 
     def _listed(self, first: int, last: int) -> tuple[Array, Array, Array]:
         """The source, number and patch of some windows that are not dropped."""

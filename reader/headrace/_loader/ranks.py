@@ -15,7 +15,7 @@ from datetime import timedelta
 from functools import cache
 from typing import Any
 
-from headrace._errors import HeadraceError
+from headrace._errors import HeadraceError, require
 from headrace._storage import process
 
 _POLL_SECONDS = 0.05
@@ -106,7 +106,6 @@ def _store() -> Any:
 @cache
 def _launcher_store() -> Any:
     """torchrun's own store is there before the process group is."""
-    from torch.distributed import TCPStore
-
+    distributed = require("torch.distributed", "torch", "Running under torchrun")
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    return TCPStore(host, port, is_master=False, timeout=timedelta(minutes=5))
+    return distributed.TCPStore(host, port, is_master=False, timeout=timedelta(minutes=5))

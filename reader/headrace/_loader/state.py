@@ -10,7 +10,7 @@ import base64
 import json
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ class Position:
     arrangement: Arrangement
     rank: int
     worker: int
-    cursor: Cursor = Cursor()
+    cursor: Cursor = field(default_factory=Cursor)
     finished: bool = False
 
     def order(self, draw: Draw, seed: int) -> Order:

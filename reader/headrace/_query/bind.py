@@ -30,8 +30,22 @@ from headrace._query.parse import parse, text_of
 DEEPEST_EXPRESSION = 100
 RESERVED_OUTPUTS = ("_origin", "_padded", "_source")
 
-_COMPARISONS = {exp.LT: "<", exp.LTE: "<=", exp.GT: ">", exp.GTE: ">=", exp.EQ: "=", exp.NEQ: "<>"}
-_OPERATORS = {exp.Add: "+", exp.Sub: "-", exp.Mul: "*", exp.Div: "/", exp.Mod: "%", exp.Pow: "pow"}
+_COMPARISONS: dict[type, str] = {
+    exp.LT: "<",
+    exp.LTE: "<=",
+    exp.GT: ">",
+    exp.GTE: ">=",
+    exp.EQ: "=",
+    exp.NEQ: "<>",
+}
+_OPERATORS: dict[type, str] = {
+    exp.Add: "+",
+    exp.Sub: "-",
+    exp.Mul: "*",
+    exp.Div: "/",
+    exp.Mod: "%",
+    exp.Pow: "pow",
+}
 _ONE_ARGUMENT = ("abs", "sqrt", "exp", "ln", "log10", "floor", "ceil", "sin", "cos", "radians")
 _SPELLINGS = {
     "avg": "mean",
@@ -197,7 +211,8 @@ class _Binder:
             case exp.Placeholder() if node.this:
                 if node.name not in self._params:
                     raise QueryError(
-                        f"`params` has no value for :{node.name}. {suggest(node.name, self._params)}"
+                        f"`params` has no value for :{node.name}. "
+                        + suggest(node.name, self._params)
                     )
                 return self._params[node.name]
             case exp.Placeholder():

@@ -72,9 +72,10 @@ def evaluate(expr: Expr, leaf: Callable[[Expr], Values]) -> Values:
     """`leaf` gives the values of coordinates, extremes and aggregates."""
     op = expr.op
     if op == "literal":
-        null = expr.value is None
+        is_null = expr.value is None
         return Values(
-            np.zeros((), expr.dtype) if null else np.array(expr.value, expr.dtype), np.array(null)
+            np.zeros((), expr.dtype) if is_null else np.array(expr.value, expr.dtype),
+            np.array(is_null),
         )
     if op in ("coordinate", "extreme", "aggregate"):
         return leaf(expr)

@@ -42,9 +42,8 @@ class Evidence:
         first, last = (grid.starts(points, dims)[found.owner] for points in (lows, highs - 1))
 
         def shared(start: Array) -> Array:
-            return np.maximum(
-                np.minimum(node_highs, start + shape) - np.maximum(node_lows, start), 0
-            )
+            lengths = np.minimum(node_highs, start + shape) - np.maximum(node_lows, start)
+            return np.asarray(np.maximum(lengths, 0))
 
         summaries = np.empty(len(found), SUMMARY_DTYPE)
         for name in SUMMARY_DTYPE.names or ():

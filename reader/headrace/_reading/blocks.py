@@ -142,7 +142,7 @@ def make_blocks(found: Overlaps) -> tuple[list[Block], list[Request], Array]:
     rows = nodes.take(stored)
     parts = list(map(Part, *(rows[name].tolist() for name in ("offset", "bytes", "checksum"))))
     numbers, encodings = stored.tolist(), rows["encoding"].tolist()
-    requests = []
+    requests: list[Request] = []
     request_of = np.full(len(nodes), -1)
     for run in merge_ranges(rows["key"], rows["offset"], rows["bytes"]):
         key = _checked_key(texts[rows["key"][run.start]])

@@ -34,14 +34,14 @@ class Axis:
     def starts(self, numbers: Array) -> Array:
         """The first cell of these windows."""
         candidates = numbers if self.allowed is None else self.allowed[numbers]
-        return self.offset + candidates * self.stride
+        return np.asarray(self.offset + candidates * self.stride)
 
     def count_before(self, cells: Array) -> Array:
         """How many windows start before each cell."""
         candidates = np.clip(ceil_div(cells - self.offset, self.stride), 0, self.candidates)
         if self.allowed is None:
             return np.asarray(candidates)
-        return np.searchsorted(self.allowed, candidates)
+        return np.asarray(np.searchsorted(self.allowed, candidates))
 
     def overlapping(self, lows: Array, highs: Array) -> tuple[Array, Array]:
         """For each range of cells, the range of windows that touch it."""

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from headrace._arrays import Array, offsets
+from headrace._arrays import Array, box_slices, offsets
 from headrace._format.manifest import Variable
 from headrace._reading.blocks import Request, make_blocks
 from headrace._reading.buffers import BufferPool
@@ -67,7 +67,7 @@ class Pieces:
         """A region that lies within one block, without a copy."""
         row = self._table[self._bounds[region]].tolist()
         a, b = 1 + self._rank, 1 + 2 * self._rank
-        return self.blocks[row[0]].cells(buffers)[tuple(map(slice, row[1:a], row[a:b]))]
+        return self.blocks[row[0]].cells(buffers)[box_slices(row[1:a], row[a:b])]
 
 
 class Group(Generic[Label]):

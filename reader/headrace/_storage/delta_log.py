@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 import numpy as np
@@ -153,7 +153,7 @@ def _copy_log(log: Location, folder: Path, version: int | None) -> None:
         at += 1
 
 
-def _load_in_new_process(location: Location, version: int | None) -> Any:
+def _load_in_new_process(location: Location, version: int | None) -> Snapshot | None:
     """deltalake panics in a child that was forked after the parent used it."""
     finished = subprocess.run(
         [sys.executable, "-c", f"from {__name__} import _serve; _serve()"],
@@ -165,7 +165,7 @@ def _load_in_new_process(location: Location, version: int | None) -> Any:
     if finished.returncode:
         detail = location.describe(RuntimeError(finished.stderr.decode(errors="replace")[-500:]))
         raise StorageError(f"Cannot open {location} from a forked process: {detail}")
-    outcome = pickle.loads(finished.stdout)
+    outcome: Snapshot | HeadraceError | None = pickle.loads(finished.stdout)
     if isinstance(outcome, HeadraceError):
         raise outcome
     return outcome

@@ -10,7 +10,7 @@ LEAST_DEPTH = 8
 MOST_DEPTH = 512
 
 _LEAST_PATIENCE_SECONDS = 0.1
-_PATIENCE_WITHOUT_SAMPLES = 2.0
+_PATIENCE_WITHOUT_SAMPLES = 0.5
 
 
 class DepthControl:
@@ -41,8 +41,7 @@ class DepthControl:
 
     def succeeded(self, size: int, seconds: float, now: float) -> None:
         size_class = size.bit_length()
-        # The best time creeps up, so that a route that became slower is not taken for a queue.
-        best = min(self._best_seconds.get(size_class, seconds) * 1.0005, seconds)
+        best = min(self._best_seconds.get(size_class, seconds), seconds)
         self._best_seconds[size_class] = best
         self._recent_seconds.append(seconds)
         self._slowdowns.append(seconds / max(best, 1e-6))
@@ -75,6 +74,9 @@ class DepthControl:
                 factor = self._growth
             else:
                 factor = 0.8 if slowdown > 4 else 1.0
+            if slowdown > 4 and self.depth <= LEAST_DEPTH:
+                # So few requests are no queue: the route itself has become slower.
+                self._best_seconds.clear()
         least = min(least, self.depth + 1)
         self.depth = min(max(round(self.depth * factor), least), MOST_DEPTH)
         self._last_rate = rate

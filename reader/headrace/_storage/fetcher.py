@@ -40,8 +40,10 @@ _FIRST_BACKOFF_SECONDS = 0.02
 _LONGEST_BACKOFF_SECONDS = 10.0
 _WATCH_SECONDS = 0.025
 _REPEAT_SHARE = 0.04
-# A request this many times overdue is stalled, and is repeated whatever the share.
+# A request this many times overdue is stalled. A few of those are repeated whatever the share;
+# if many look stalled, the link is slow and repeats would only add to its load.
 _STALLED = 10
+_MOST_STALLED_REPEATS = 2
 
 
 @dataclass
@@ -275,6 +277,7 @@ class Fetcher:
     def _repeat_stragglers(self) -> None:
         self._watch = None
         now, patience, counters = time.monotonic(), self._control.patience(), self.counters
+        doubled = sum(len(job.running) > 1 for job in self._active)
         # A second read of a local file would only queue behind the first.
         for job in list(self._active) if self._location.protocol != "file" else ():
             if not 0 < len(job.running) < 3:
@@ -282,7 +285,11 @@ class Fetcher:
             overdue = (now - max(job.running.values())) / patience
             size = job.stop - job.start
             affordable = counters.repeated_bytes + size <= _REPEAT_SHARE * counters.bytes
-            if overdue > (1 if affordable else _STALLED):
+            stalled = overdue > _STALLED and (
+                doubled < _MOST_STALLED_REPEATS or len(job.running) > 1
+            )
+            if stalled or (overdue > 1 and affordable):
+                doubled += 1
                 counters.repeats += 1
                 counters.repeated_bytes += size
                 self._launch(job)

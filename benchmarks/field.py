@@ -1,0 +1,106 @@
+"""The benchmark's field, as NetCDF, as sharded Zarr and as a Headrace dataset."""
+
+import functools
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+FOLDER = Path(__file__).parent.parent / ".bench"
+DIMS = ("time", "lat", "lon")
+SHAPE = (1920, 768, 1536)
+BLOCK = (4, 128, 128)
+SHARD = (16, 768, 1536)
+STEP_BYTES = SHAPE[1] * SHAPE[2] * 4
+# In steps. "full" is over eight times the loader's default memory, and ten times "tenth".
+SOURCES = {"tenth": 192, "ingest": 768, "full": SHAPE[0]}
+# Each is met by 1% of the blocks.
+CONDITIONS = {"clustered": "max(v) > 390", "scattered": "min(v) < 110"}
+
+
+@functools.cache
+def _ingredients():
+    rng = np.random.default_rng(0)
+    y, x = np.meshgrid(*(np.linspace(0, 2 * np.pi, n) for n in SHAPE[1:]), indexing="ij")
+    waves = [np.sin(k * y + k) * np.cos((k + 1) * x + 2 * k) * 12 / k for k in (1, 2, 5, 11)]
+    noise = rng.normal(0, 0.15, (SHAPE[1], 2 * SHAPE[2]))
+    grid = np.array(SHAPE) // BLOCK
+    count = grid.prod() // 100
+    clustered = np.unravel_index(np.arange(count) + grid.prod() // 3, grid)
+    scattered = np.unravel_index(rng.choice(grid.prod(), count, replace=False), grid)
+    extremes = [
+        (np.transpose(clustered) * BLOCK + 1, 400),
+        (np.transpose(scattered) * BLOCK + 2, 100),
+    ]
+    return np.float32(waves), np.float32(noise), extremes
+
+
+def step(time):
+    """Drifting waves with a little noise, to 1/128 K, which Blosc LZ4 shrinks about 2.6 times."""
+    waves, noise, extremes = _ingredients()
+    values = noise[:, time * 7 % SHAPE[2] :][:, : SHAPE[2]] + np.float32(280)
+    for number, wave in enumerate(waves, 1):
+        values += wave * np.float32(np.cos(time * 0.02 * number + number))
+    values = np.rint(values * 128) / np.float32(128)
+    for places, value in extremes:
+        values[tuple(places[places[:, 0] == time, 1:].T)] = value
+    return values
+
+
+def window(origin, shape):
+    (t, y, x), (steps, height, width) = origin, shape
+    return np.stack([step(time)[y : y + height, x : x + width] for time in range(t, t + steps)])
+
+
+def write_zarr(source, target, steps=SHARD[0], shard=True, scheduler="threads"):
+    """xarray and dask, with Headrace's block and codec."""
+    import dask
+    import xarray as xr
+    from zarr.codecs import BloscCodec
+
+    codec = BloscCodec(cname="lz4", clevel=5, shuffle="shuffle")
+    encoding = {"chunks": BLOCK, "compressors": [codec], "_FillValue": None}
+    if shard:
+        encoding["shards"] = (steps, *SHAPE[1:])
+    with (
+        dask.config.set(scheduler=scheduler),
+        xr.open_dataset(source, chunks={"time": steps}) as ds,
+    ):
+        ds.to_zarr(target, mode="w", zarr_format=3, encoding={"v": encoding}, consolidated=True)
+
+
+def write_headrace(source, target):
+    from headrace_indexing import ingest
+
+    ingest(source, target, block=dict(zip(DIMS, BLOCK, strict=True)))
+
+
+def prepare():
+    import netCDF4
+
+    if (FOLDER / "ready").exists():
+        return
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    FOLDER.mkdir()
+    for name, steps in SOURCES.items():
+        print(f"Writing {name}.nc, {steps * STEP_BYTES / 1e9:.1f} GB", flush=True)
+        with netCDF4.Dataset(FOLDER / f"{name}.nc", "w") as file:
+            for dim, size in zip(DIMS, (steps, *SHAPE[1:]), strict=True):
+                file.createDimension(dim, size)
+            variable = file.createVariable("v", "f4", DIMS, contiguous=True, fill_value=False)
+            for time in range(steps):
+                variable[time] = step(time)
+    write_zarr(FOLDER / "full.nc", FOLDER / "full.zarr")
+    for name in ("tenth", "full"):
+        write_headrace(FOLDER / f"{name}.nc", FOLDER / name)
+    (FOLDER / "ready").touch()
+
+
+def warm(*names):
+    """Into the page cache, so that the disk is no part of a measurement."""
+    for name in names:
+        for path in [FOLDER / name, *(FOLDER / name).rglob("*")]:
+            if path.is_file():
+                with open(path, "rb", buffering=0) as file:
+                    while file.read(1 << 22):
+                        pass

@@ -1,0 +1,179 @@
+"""One measurement, in a process of its own: `python -m benchmarks.measure NAME JSON`."""
+
+import itertools
+import json
+import math
+import shutil
+import sys
+import time
+import warnings
+
+import numpy as np
+import psutil
+import xxhash
+
+from benchmarks import field, readers
+
+WARM_UP_SECONDS = 2
+
+
+def steady(stream, seconds, windows):
+    """MB/s delivered after the warm-up. The start of each later epoch is counted in."""
+    origins, batch = next(stream)
+    for row in (0, len(batch) - 1):
+        truth = field.window(np.asarray(origins[row]).tolist(), readers.WINDOWS[windows][0])
+        np.testing.assert_array_equal(batch[row], truth, strict=False)
+    for length in (min(WARM_UP_SECONDS, seconds / 2), seconds):
+        began, delivered = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - began) < length:
+            delivered += next(stream)[1].nbytes
+    return {"rate": delivered / elapsed / 1e6}
+
+
+def switch_off(part):
+    from headrace._reading import blocks
+    from headrace._storage import depth, fetcher
+
+    if part == "merging":
+        blocks.merge_ranges = lambda keys, *_: [slice(n, n + 1) for n in range(len(keys))]
+    elif part == "adaptive depth":
+        depth.MOST_DEPTH = depth.FIRST_DEPTH
+    elif part == "repeats":
+        fetcher._REPEAT_SHARE, fetcher._STALLED = 0, math.inf
+
+
+def headrace(url, seconds, windows="blocks", without=None, **options):
+    switch_off(without)
+    batches = readers.select(f"{url}/full", windows).to_torch(
+        readers.BATCH, shuffle=True, **options
+    )
+    return steady(readers.headrace_batches(batches), seconds, windows) | batches.metrics()
+
+
+def tensorstore(url, seconds, windows="blocks", **settings):
+    return steady(readers.tensorstore_batches(url, windows, **settings), seconds, windows)
+
+
+def xbatcher(url, seconds, workers):
+    return steady(readers.xbatcher_batches(url, "blocks", workers), seconds, "blocks")
+
+
+def one_epoch(url, windows="blocks"):
+    """A digest of every batch in turn, and the bytes fetched for each byte of the blocks touched."""
+    selection = readers.select(f"{url}/full", windows)
+    batches, digest = selection.to_numpy(readers.BATCH, shuffle=True), xxhash.xxh3_128()
+    for batch in batches:
+        digest.update(batch["v"])
+    window = readers.WINDOWS[windows][0]
+    ends = readers.every_origin(windows).max(axis=0) + window
+    rows = block_rows()
+    touched = (
+        rows["bytes"].to_numpy()[(np.array(rows["start"].to_pylist()) < ends).all(axis=1)].sum()
+    )
+    return {"digest": digest.hexdigest(), "fetched": batches.metrics()["bytes"] / touched}
+
+
+def block_rows():
+    import pyarrow.dataset
+
+    table = pyarrow.dataset.dataset(field.FOLDER / "full/index")
+    return table.to_table(["start", "bytes"], pyarrow.dataset.field("level") == 0)
+
+
+def filtering(url, condition):
+    """Seconds from `open` to the last matching batch."""
+    import headrace
+
+    headrace.Dataset, readers.select(field.FOLDER / "tenth", "blocks")  # noqa: B018
+    began = time.perf_counter()
+    selection = readers.select(f"{url}/full", "blocks", field.CONDITIONS[condition])
+    matches = sum(len(batch["v"]) for batch in selection.to_numpy(readers.BATCH, shuffle=True))
+    return {"seconds": time.perf_counter() - began, "matches": matches}
+
+
+def tensorstore_filtering(url, steps, ahead):
+    """A scan in stored order, in large reads, which tests both conditions at once."""
+    began, running, matches = time.perf_counter(), [], dict.fromkeys(field.CONDITIONS, 0)
+    store = readers.open_tensorstore(url, 0, 64)
+    reads = (store[first : first + steps].read() for first in range(0, field.SHAPE[0], steps))
+    while running := running + list(itertools.islice(reads, ahead - len(running))):
+        blocks = running.pop(0).result().reshape(-1, 4, 6, 128, 12, 128).transpose(0, 2, 4, 1, 3, 5)
+        matches["clustered"] += len(blocks[blocks.max(axis=(3, 4, 5)) > 390])
+        matches["scattered"] += len(blocks[blocks.min(axis=(3, 4, 5)) < 110])
+    return {"seconds": time.perf_counter() - began, **matches}
+
+
+def first_batch(url):
+    selection = readers.select(f"{url}/full", "blocks")
+    began = time.perf_counter()
+    stream = iter(selection.to_numpy(readers.BATCH, shuffle=True))
+    next(stream)
+    return {"seconds": time.perf_counter() - began}
+
+
+def ceilings(url, seconds):
+    from headrace._rates import measure
+
+    batches = readers.select(f"{url}/full", "blocks").to_numpy(readers.BATCH, shuffle=True)
+    found = measure(batches, seconds)
+    return {name: found[name] / 1e6 for name in ("streaming", "transport_alone", "decoding_alone")}
+
+
+def writing(writer, source="ingest", **settings):
+    """MB/s of source data. The libraries are imported first; starting workers is counted in."""
+    write = field.write_headrace if writer == "headrace" else field.write_zarr
+    target = field.FOLDER / "written"
+    for module in (
+        ["headrace_indexing._ingest", "headrace_indexing._engines.local", "h5py"]
+        if writer == "headrace"
+        else ["xarray", "dask.array", "zarr", "netCDF4"]
+    ):
+        __import__(module)
+    shutil.rmtree(target, ignore_errors=True)
+    began = time.perf_counter()
+    write(field.FOLDER / f"{source}.nc", target, **settings)
+    seconds = time.perf_counter() - began
+    shutil.rmtree(target)
+    return {"rate": field.SOURCES[source] * field.STEP_BYTES / seconds / 1e6}
+
+
+def streaming_memory(url, dataset, memory, windows="blocks", pause=0.0):
+    """MB above the planned selection's, at the peak of two epochs or of ten seconds."""
+    selection, process = readers.select(f"{url}/{dataset}", windows), psutil.Process()
+    batches = selection.to_numpy(readers.BATCH, shuffle=True, memory=memory)
+    before = peak = process.memory_info().rss
+    began = time.perf_counter()
+    for _ in itertools.islice(readers.headrace_batches(batches), 2 * len(batches)):
+        time.sleep(pause)
+        peak = max(peak, process.memory_info().rss)
+        if time.perf_counter() - began > 10:
+            break
+    return {"growth": (peak - before) / 2**20}
+
+
+def early_breaks(url):
+    """What the process holds after each of 50 epochs that are left early."""
+    batches, process = (
+        readers.select(f"{url}/full", "blocks").to_torch(shuffle=True),
+        psutil.Process(),
+    )
+    held, slowest = [], 0.0
+    for epoch in range(50):
+        batches.set_epoch(epoch)
+        for step, _ in enumerate(batches):
+            if step == 20:
+                leaving = time.perf_counter()
+                break
+        slowest = max(slowest, time.perf_counter() - leaving)
+        time.sleep(0.05)
+        held.append([process.memory_info().rss / 2**20, process.num_threads(), process.num_fds()])
+    return {
+        "early": np.max(held[5:25], axis=0).tolist(),
+        "late": np.max(held[25:], axis=0).tolist(),
+        "leaving": slowest,
+    }
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", module="zarr|xarray|torch")
+    print(json.dumps(globals()[sys.argv[1]](**json.loads(sys.argv[2]))))
