@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ STEP_BYTES = SHAPE[1] * SHAPE[2] * 4
 SOURCES = {"tenth": 192, "ingest": 768, "full": SHAPE[0]}
 # Each is met by 1% of the blocks.
 CONDITIONS = {"clustered": "max(v) > 390", "scattered": "min(v) < 110"}
+# Two precisions, so that Blosc LZ4 shrinks the field about 2.6 times.
+_STEPS_IN_KELVIN = np.float32([128] * 256 + [256] * 512)[:, None]
 
 
 @functools.cache
@@ -23,7 +26,7 @@ def _ingredients():
     rng = np.random.default_rng(0)
     y, x = np.meshgrid(*(np.linspace(0, 2 * np.pi, n) for n in SHAPE[1:]), indexing="ij")
     waves = [np.sin(k * y + k) * np.cos((k + 1) * x + 2 * k) * 12 / k for k in (1, 2, 5, 11)]
-    noise = rng.normal(0, 0.15, (SHAPE[1], 2 * SHAPE[2]))
+    noise = rng.normal(0, 0.05, (SHAPE[1], 2 * SHAPE[2]))
     grid = np.array(SHAPE) // BLOCK
     count = grid.prod() // 100
     clustered = np.unravel_index(np.arange(count) + grid.prod() // 3, grid)
@@ -36,12 +39,12 @@ def _ingredients():
 
 
 def step(time):
-    """Drifting waves with a little noise, to 1/128 K, which Blosc LZ4 shrinks about 2.6 times."""
+    """Drifting waves with a little noise."""
     waves, noise, extremes = _ingredients()
     values = noise[:, time * 7 % SHAPE[2] :][:, : SHAPE[2]] + np.float32(280)
     for number, wave in enumerate(waves, 1):
         values += wave * np.float32(np.cos(time * 0.02 * number + number))
-    values = np.rint(values * 128) / np.float32(128)
+    values = np.rint(values * _STEPS_IN_KELVIN) / _STEPS_IN_KELVIN
     for places, value in extremes:
         values[tuple(places[places[:, 0] == time, 1:].T)] = value
     return values
@@ -83,7 +86,7 @@ def prepare():
     shutil.rmtree(FOLDER, ignore_errors=True)
     FOLDER.mkdir()
     for name, steps in SOURCES.items():
-        print(f"Writing {name}.nc, {steps * STEP_BYTES / 1e9:.1f} GB", flush=True)
+        print(f"Writing {name}.nc, {steps * STEP_BYTES / 1e9:.1f} GB", file=sys.stderr)
         with netCDF4.Dataset(FOLDER / f"{name}.nc", "w") as file:
             for dim, size in zip(DIMS, (steps, *SHAPE[1:]), strict=True):
                 file.createDimension(dim, size)

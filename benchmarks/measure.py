@@ -13,8 +13,14 @@ import psutil
 import xxhash
 
 from benchmarks import field, readers
+from benchmarks.shuffle import accuracy, entropy  # noqa: F401
 
 WARM_UP_SECONDS = 2
+
+
+def prepare():
+    field.prepare()
+    return {}
 
 
 def steady(stream, seconds, windows):
@@ -73,6 +79,16 @@ def one_epoch(url, windows="blocks"):
     return {"digest": digest.hexdigest(), "fetched": batches.metrics()["bytes"] / touched}
 
 
+def link(url, seconds):
+    """MB/s of the stored bytes of the windows delivered, over a whole epoch or `seconds` if longer."""
+    batches = readers.select(f"{url}/full", "blocks").to_numpy(readers.BATCH, shuffle=True)
+    epoch_bytes, began = int(block_rows()["bytes"].to_numpy().sum()), time.perf_counter()
+    while (elapsed := time.perf_counter() - began) < seconds:
+        assert sum(1 for _ in batches) == len(batches)
+        batches.set_epoch(batches.epoch + 1)
+    return {"rate": batches.epoch * epoch_bytes / elapsed / 1e6} | batches.metrics()
+
+
 def block_rows():
     import pyarrow.dataset
 
@@ -82,20 +98,19 @@ def block_rows():
 
 def filtering(url, condition):
     """Seconds from `open` to the last matching batch."""
-    import headrace
-
-    headrace.Dataset, readers.select(field.FOLDER / "tenth", "blocks")  # noqa: B018
+    # On another dataset, so that imports are not timed.
+    readers.select(f"{url}/tenth", "blocks")
     began = time.perf_counter()
     selection = readers.select(f"{url}/full", "blocks", field.CONDITIONS[condition])
     matches = sum(len(batch["v"]) for batch in selection.to_numpy(readers.BATCH, shuffle=True))
     return {"seconds": time.perf_counter() - began, "matches": matches}
 
 
-def tensorstore_filtering(url, steps, ahead):
+def tensorstore_filtering(url, steps, ahead, limit=field.SHAPE[0]):
     """A scan in stored order, in large reads, which tests both conditions at once."""
     began, running, matches = time.perf_counter(), [], dict.fromkeys(field.CONDITIONS, 0)
     store = readers.open_tensorstore(url, 0, 64)
-    reads = (store[first : first + steps].read() for first in range(0, field.SHAPE[0], steps))
+    reads = (store[first : first + steps].read() for first in range(0, limit, steps))
     while running := running + list(itertools.islice(reads, ahead - len(running))):
         blocks = running.pop(0).result().reshape(-1, 4, 6, 128, 12, 128).transpose(0, 2, 4, 1, 3, 5)
         matches["clustered"] += len(blocks[blocks.max(axis=(3, 4, 5)) > 390])

@@ -52,7 +52,7 @@ def open_tensorstore(url, cache_mb, requests):
         "http_request_concurrency": {"limit": requests},
     }
     kvstore = {"driver": "http", "base_url": f"{url}/full.zarr/v/"}
-    spec = {"driver": "zarr3", "kvstore": kvstore, "context": context, "recheck_cached": False}
+    spec = {"driver": "zarr3", "kvstore": kvstore, "context": context, "recheck_cached_data": False}
     return ts.open(spec, read=True).result()
 
 

@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from headrace._arrays import Array
 from headrace._dataset import Dataset
 from headrace._errors import HeadraceError
 from headrace._loader.batches import BatchMaker
 from headrace._loader.loader import Loader
+from headrace._reading.blocks import Blocks
 from headrace._reading.buffers import BufferPool
 from headrace._reading.group import Group
 from headrace._reading.scan import MOST_THREADS
@@ -104,23 +106,28 @@ def _transport_alone(fetcher: Fetcher, groups: Sequence[Group[Any]], seconds: fl
 
 
 def _decoding_alone(fetcher: Fetcher, groups: Sequence[Group[Any]], seconds: float) -> float:
-    every = (block for group in groups for pieces in group.pieces for block in pieces.blocks)
-    sample, size = [], 0
-    for block in every:
-        if block.request is not None and size < _BYTES_TO_DECODE:
-            sample.append(block)
-            size += block.request.read.parts[block.part].length
-    requests = list({block.request: None for block in sample if block.request})
-    fetched = dict(zip(requests, fetcher.fetch(request.read for request in requests), strict=True))
+    sample: list[tuple[Blocks, int, Array]] = []
+    size = 0
+    for blocks in (pieces.blocks for group in groups for pieces in group.pieces):
+        count = int(
+            np.searchsorted(np.cumsum([r.size for r in blocks.requests]), _BYTES_TO_DECODE - size)
+        )
+        requests = blocks.requests[: max(count, not sample)]
+        size += sum(request.size for request in requests)
+        fetched = fetcher.fetch(request.read for request in requests)
+        sample += [
+            (blocks, block, fetched[request][blocks.part_of[block]])
+            for block, request in enumerate(blocks.request_of)
+            if 0 <= request < len(fetched)
+        ]
 
     def decode(first: int) -> int:
         outputs: dict[Any, Any] = {}
         done = 0
-        for block in itertools.cycle(sample[first:] + sample[:first]):
-            if (kind := (block.shape, block.dtype)) not in outputs:
+        for blocks, block, data in itertools.cycle(sample[first:] + sample[:first]):
+            if (kind := (blocks.shapes[block], blocks.dtype)) not in outputs:
                 outputs[kind] = np.empty(*kind)
-            data = fetched[block.request][block.part]
-            block.encoding.decode(data, outputs[kind], block.fill)
+            blocks.encodings[block].decode(data, outputs[kind], blocks.variable.fill)
             done += len(data)
             if time.perf_counter() - began > seconds:
                 break

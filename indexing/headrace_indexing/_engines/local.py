@@ -81,7 +81,7 @@ class LocalEngine:
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
         if self._processes is not None:
-            self._processes.shutdown(kill_workers=True)  # type: ignore[call-arg]
+            self._processes.shutdown()
 
     def _in_order(
         self, function: Callable[[Item], Result], items: Iterable[Item], is_large: bool
@@ -104,6 +104,9 @@ class LocalEngine:
                 "A worker process died. The machine may be out of memory, or a damaged file may "
                 "have crashed its library."
             ) from None
+        finally:
+            for abandoned in running:
+                abandoned.cancel()
 
 
 def _rounds(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:

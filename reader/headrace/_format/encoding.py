@@ -22,7 +22,7 @@ _CODECS = frozenset({"blosc", "zstd", "zlib", "gzip", "shuffle"})
 _BLOSC_SIZES = struct.Struct("<4xI4xI")
 
 
-def checksum(data: bytes | memoryview) -> int:
+def checksum(data: Any) -> int:
     """XXH3-64 as a signed number, since Delta has no unsigned types."""
     digest = xxhash.xxh3_64_intdigest(data)
     return digest - (digest >> 63 << 64)
@@ -121,10 +121,10 @@ class Encoding:
             data = codec.encode(data)
         return bytes(data)
 
-    def decode(self, data: memoryview, out: Array, fill: float) -> None:
+    def decode(self, data: Array, out: Array, fill: float) -> None:
         """Fill `out`, a C-contiguous array shaped like the block's box."""
         if self._direct_dtype is not None and self._direct_dtype == out.dtype:
-            if len(data) < 16 or _BLOSC_SIZES.unpack_from(data) != (out.nbytes, len(data)):
+            if len(data) < 16 or _BLOSC_SIZES.unpack_from(data.data) != (out.nbytes, len(data)):
                 raise ValueError(f"it does not hold the {out.nbytes} bytes of its box")
             numcodecs.blosc.decompress(data, out)
             return

@@ -18,7 +18,7 @@ from headrace._arrays import Array, run_starts
 from headrace._format.schema import EXACT_COLUMNS, INDEX_FOLDER, KEY_COLUMNS, ROW_SCHEMA
 from headrace._storage.delta_log import Snapshot
 from headrace._storage.fetcher import Fetcher
-from headrace._storage.read import Part, Read
+from headrace._storage.read import Read
 from headrace._units import KIB, MIB
 
 # A file up to this size is fetched whole; of a larger one, this much brings the footer.
@@ -32,7 +32,7 @@ _INT64 = np.iinfo(np.int64)
 class _Footer:
     metadata: Any
     size: int
-    tail: memoryview
+    tail: Array
     # For each row group: its byte range, and the bounds of its key columns.
     spans: list[tuple[int, int]]
     lows: Array
@@ -89,7 +89,7 @@ class IndexFiles:
     def whole_files(self, fetcher: Fetcher, files: Iterable[int]) -> list[pa.Table]:
         """Every column of some small files, for writers."""
 
-        def parse(buffers: list[memoryview]) -> pa.Table:
+        def parse(buffers: list[Array]) -> pa.Table:
             return _open(pa.BufferReader(buffers[0])).read(use_threads=False).cast(ROW_SCHEMA)
 
         sizes = self._snapshot.sizes
@@ -130,7 +130,7 @@ class IndexFiles:
 
     def _read(self, file: int, start: int, stop: int, parse: Any) -> Read:
         key = f"{INDEX_FOLDER}/{self._snapshot.paths[file]}"
-        return Read(key, [Part(start, stop - start)], parse=parse)
+        return Read(key, [start], [stop - start], parse=parse)
 
     def _cached(self, names: Iterable[Any]) -> dict[Any, Any]:
         with self.lock:
@@ -157,10 +157,10 @@ def _may_hold(lows: Array, highs: Array, level: int, tree: int, ranges: Array) -
     return [int(n) for n in found[(next_range < len(ranges)) & (next_start <= highs[found, 2])]]
 
 
-def _footer(size: int, buffers: list[memoryview]) -> _Footer | int:
+def _footer(size: int, buffers: list[Array]) -> _Footer | int:
     """The footer in a file's tail, or the length of the tail that holds it."""
     (tail,) = buffers
-    length = int.from_bytes(tail[-8:-4], "little") + 8
+    length = int.from_bytes(bytes(tail[-8:-4]), "little") + 8
     if bytes(tail[-4:]) != b"PAR1" or length > size:
         raise ValueError("it does not end like a Parquet file")
     if length > len(tail):
@@ -185,7 +185,7 @@ def _chunk_start(chunk: Any) -> int:
     return int(chunk.dictionary_page_offset or chunk.data_page_offset)
 
 
-def _row_group(footer: _Footer, group: int, start: int, buffers: list[memoryview]) -> RowGroup:
+def _row_group(footer: _Footer, group: int, start: int, buffers: list[Array]) -> RowGroup:
     file = _open(_Excerpt(buffers[0], start, footer.size), footer.metadata)
     table = file.read_row_group(group, _PLANNING_SCHEMA.names, use_threads=False)
     return RowGroup(table if table.schema == _PLANNING_SCHEMA else table.cast(_PLANNING_SCHEMA))
@@ -200,7 +200,7 @@ def _open(source: Any, metadata: Any = None) -> pq.ParquetFile:
 class _Excerpt(io.RawIOBase):
     """A file of which only one range is at hand."""
 
-    def __init__(self, data: memoryview, start: int, size: int) -> None:
+    def __init__(self, data: Array, start: int, size: int) -> None:
         self._data, self._start, self._size, self._at = data, start, size, 0
 
     def readable(self) -> bool:

@@ -54,7 +54,6 @@ class BatchMaker:
         self, draw: Draw, fetchers: Sequence[Fetcher], buffers: BufferPool, marks_padding: bool
     ) -> None:
         self._draw, self._buffers, self._marks_padding = draw, buffers, marks_padding
-        self._block_buffers = BufferPool()
         self._columns = columns_of(draw.plans[0])
         self._lookups = [
             Lookup(plan.index, fetcher, plan.layout.grid)
@@ -115,7 +114,7 @@ class BatchMaker:
             shape, dtype = grid.window_shape(pieces.variable.dims), np.dtype(pieces.variable.dtype)
             for row, region in zip(rows.tolist(), regions.tolist(), strict=True):
                 window = outputs[0][row] if outputs else self._buffers.empty(shape, dtype)
-                pieces.paste(region, window, self._block_buffers)
+                pieces.paste(region, window)
                 for copy in outputs[1:]:
                     copy[row] = window
                 for function in functions:

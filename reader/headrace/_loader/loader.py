@@ -24,6 +24,7 @@ from headrace._query.explain import why_empty
 from headrace._reading.buffers import BufferPool
 from headrace._reading.pipeline import Claim, Pipeline
 from headrace._reading.scan import window_bytes
+from headrace._storage.depth import DepthControl
 from headrace._storage.fetcher import Counters, Fetcher
 from headrace._units import whole_number
 
@@ -61,6 +62,8 @@ class Loader:
         self._parent_ranks: tuple[int, int] | None = None
         self._resume: Resume | None = None
         self._loads = 0
+        # What is known of the link outlasts an epoch.
+        self._controls: list[DepthControl] = []
         self._pass: _Pass | None = None
         self._stream: weakref.ref[Generator[Any, None, None]] | None = None
         if not sum(draw.counts):
@@ -172,10 +175,7 @@ class Loader:
         limits = settings.limits(self._window_bytes, start.arrangement.workers)
         with ExitStack() as stack:
             stack.callback(current.publish)
-            fetchers = [
-                stack.enter_context(Fetcher(plan.index.location, settings.cache, current.counters))
-                for plan in self._draw.plans
-            ]
+            fetchers = [stack.enter_context(found) for found in self._fetchers(current)]
             idle = limits.results_ahead * (1 if settings.batch_size else limits.regions_per_result)
             marks_padding = start.arrangement.remainder == "pad"
             maker = BatchMaker(self._draw, fetchers, self._buffers(idle), marks_padding)
@@ -211,6 +211,14 @@ class Loader:
                     yield batch
                     del batch
                 asked = time.perf_counter_ns()
+
+    def _fetchers(self, current: _Pass) -> Iterator[Fetcher]:
+        plans, workers = self._draw.plans, current.start.arrangement.workers
+        if not self._controls:
+            most = self._settings.most_requests(workers * len(plans))
+            self._controls = [DepthControl(time.monotonic(), most) for _ in plans]
+        for plan, control in zip(plans, self._controls, strict=True):
+            yield Fetcher(plan.index.location, self._settings.cache, current.counters, control)
 
     def _ranks(self) -> tuple[int, int]:
         inherited = self._parent_ranks if self._worker() else None

@@ -127,7 +127,7 @@ class Order:
         patches: Patches
         if isinstance(mixing, int):
             most_windows = max(_MOST_IN_GROUP // mixing, 1)
-            shape = best_shape(grid, variables, pool / mixing, pool / mixing, most_windows)
+            shape = best_shape(grid, variables, pool / mixing, 2 * pool / mixing, most_windows)
             patches = Boxes(windows, grid, shape)
             # Where lanes are short, smaller patches give each of them some of everything.
             lane_bytes = (
@@ -135,8 +135,8 @@ class Order:
             )
             lane_bytes *= self.count / len(windows)
             if lane_bytes < pool:
-                most_bytes = min(pool / mixing, lane_bytes / 4)
-                shape = best_shape(grid, variables, most_bytes, lane_bytes / mixing, most_windows)
+                most_bytes = min(2 * pool / mixing, lane_bytes / 4)
+                shape = best_shape(grid, variables, lane_bytes / mixing, most_bytes, most_windows)
                 patches = Boxes(windows, grid, shape)
             costs = np.minimum(patches.counts * window_cost, int(shape.bytes))
             costs = np.maximum(costs, patches.counts * least_cost)

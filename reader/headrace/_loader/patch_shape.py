@@ -18,7 +18,9 @@ from headrace._reading.grid import Axis, Grid
 _BLOCK_MULTIPLES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024)
 _SAMPLED_PATCHES = 64
 _MOST_CANDIDATES = 20_000
-_NEARLY = 1.03
+_NEARLY = 1.1
+# A request costs about as much work as this many decoded bytes.
+_REQUEST_BYTES = 200_000
 
 
 @dataclass(frozen=True)
@@ -33,42 +35,55 @@ class PatchShape:
 def single_window(grid: Grid, variables: Sequence[Variable]) -> PatchShape:
     lengths = tuple(axis.stride for axis in grid.axes.values())
     cells = [_measure(grid, dim, axis.stride, variables)[1:] for dim, axis in grid.axes.items()]
-    return PatchShape(lengths, float(np.prod(cells, axis=0) @ _item_sizes(variables)))
+    return PatchShape(lengths, float((np.prod(cells, axis=0) * _item_sizes(variables)).sum()))
 
 
 def best_shape(
     grid: Grid,
     variables: Sequence[Variable],
-    most_bytes: float,
     wanted_bytes: float,
+    most_bytes: float,
     most_windows: int,
 ) -> PatchShape:
-    """The shape that fetches least for each window within `most_bytes`.
+    """The cheapest shape to fetch within `wanted_bytes`.
 
-    Among those that do nearly as well, the one that is longest in stored order within
-    `wanted_bytes`.
+    It grows towards `most_bytes` only as far as that spares blocks from being fetched twice.
     """
-    item_sizes = _item_sizes(variables)
+    shapes, measures = _candidates(grid, variables, most_bytes, most_windows)
+    windows, sizes = measures[:, 0], (measures[:, 2:] * _item_sizes(variables)).sum(axis=1)
+    frugal = sizes / windows <= _NEARLY * (sizes / windows).min()
+    allowed = sizes <= max(wanted_bytes, sizes[frugal].min())
+    costs = np.where(allowed, (sizes + measures[:, 1] * _REQUEST_BYTES) / windows, np.inf)
+    choice = np.argmin(costs)
+    return PatchShape(tuple(shapes[choice].tolist()), float(sizes[choice]))
+
+
+def _candidates(
+    grid: Grid, variables: Sequence[Variable], most_bytes: float, most_windows: int
+) -> tuple[Array, Array]:
+    """Shapes, and for each its windows, its requests, and each variable's cells in its blocks."""
     # A block is the least that can be fetched.
-    most_bytes = max(most_bytes, _NEARLY * single_window(grid, variables).bytes)
-    shapes, measures = np.empty((1, 0), np.int64), np.ones((1, 1 + len(variables)))
-    for dim in reversed(grid.axes):
+    most_bytes = max(most_bytes, 1.01 * single_window(grid, variables).bytes)
+    shapes, measures = np.empty((1, 0), np.int64), np.ones((1, 2 + len(variables)))
+    # Whether a shape spans all later dimensions, so that its blocks in this one touch in the pack.
+    touching = np.ones(1, bool)
+    for dim, axis in reversed(grid.axes.items()):
         lengths = _lengths(grid, dim, variables)
         along = np.array([_measure(grid, dim, length, variables) for length in lengths])
+        block_lengths = [_block_length(variable, dim) or 1 for variable in variables]
+        along = np.insert(along, 1, (along[:, 1:] / block_lengths).max(axis=1, initial=1), axis=1)
         shapes = np.column_stack([np.tile(lengths, len(shapes)), shapes.repeat(len(lengths), 0)])
-        measures = (measures[:, None] * along).reshape(len(shapes), -1)
-        fits = (measures[:, 0] <= most_windows) & (measures[:, 1:] @ item_sizes <= most_bytes)
+        product = measures[:, None] * along
+        product[touching, :, 1] = 1
+        measures = product.reshape(len(shapes), -1)
+        touching = np.outer(touching, along[:, 0] == axis.candidates).ravel()
+        sizes = (measures[:, 2:] * _item_sizes(variables)).sum(axis=1)
+        fits = (measures[:, 0] <= most_windows) & (sizes <= most_bytes)
         fits[0] = True
         kept = np.flatnonzero(fits)
         kept = kept[:: ceil_div(len(kept), _MOST_CANDIDATES)]
-        shapes, measures = shapes[kept], measures[kept]
-    # Whole numbers, so that no machine's rounding can pick another shape.
-    sizes = np.rint((measures[:, 1:] * item_sizes).sum(axis=1))
-    for_each_window = sizes / measures[:, 0]
-    good = for_each_window <= _NEARLY * for_each_window.min()
-    small = good & (sizes <= max(wanted_bytes, sizes[good].min()))
-    choice = np.flatnonzero(small)[-1]
-    return PatchShape(tuple(shapes[choice].tolist()), float(sizes[choice]))
+        shapes, measures, touching = shapes[kept], measures[kept], touching[kept]
+    return shapes, measures
 
 
 def _item_sizes(variables: Sequence[Variable]) -> Array:

@@ -17,10 +17,11 @@ from headrace._storage.cache import DiskCache
 from headrace._storage.process import core_count
 from headrace._units import MIB, format_bytes, parse_bytes, whole_number
 
-_POOL_SHARE = 0.4
+_POOL_SHARE = 0.32
 _BATCH_SHARE = 0.2
 # For the index's cache, the plans of groups, and what the allocator holds on to.
-_OVERHEAD_SHARE = 0.2
+_OVERHEAD_SHARE = 0.4
+_MEMORY_FOR_EACH_CONNECTION = 4 * MIB
 _SINGLES_BYTES = 4 * MIB
 
 
@@ -38,7 +39,7 @@ class Options(TypedDict, total=False):
 
 
 _DEFAULTS: Options = {
-    "mixing": 64,
+    "mixing": 96,
     "ordered": True,
     "remainder": None,
     "rank": None,
@@ -104,6 +105,10 @@ class Settings:
         remainder = self.remainder or ("keep" if world_size == 1 else "drop")
         pool = max(int(self.memory * _POOL_SHARE) // workers, 1)
         return Arrangement(world_size, workers, self.batch_size or 1, remainder, self.mixing, pool)
+
+    def most_requests(self, fetchers: int) -> int:
+        """Each connection has buffers of its own."""
+        return self.memory // (fetchers * _MEMORY_FOR_EACH_CONNECTION)
 
     def limits(self, window_bytes: int, workers: int) -> Limits:
         memory = self.memory // workers

@@ -10,26 +10,26 @@ from typing import Any
 
 import numpy as np
 
-from headrace._arrays import Array, offsets, run_starts, weighted_slices
+from headrace._arrays import Array, expand_ranges, offsets, run_starts, weighted_slices
 from headrace._errors import StorageError
 from headrace._format.encoding import Encoding
 from headrace._format.manifest import Variable
 from headrace._format.schema import PACKS_FOLDER
-from headrace._reading.buffers import BufferPool
 from headrace._reading.overlaps import Overlaps
 from headrace._storage.fetcher import Fetcher
-from headrace._storage.read import Part, Read
+from headrace._storage.read import Read
 from headrace._units import MIB
 
 _LARGEST_REQUEST = 4 * MIB
+_LOCKS = 251
 
 
 def merge_ranges(keys: Array, starts: Array, lengths: Array) -> list[slice]:
     """Runs of touching ranges, for ranges sorted by key and start."""
     firsts = run_starts(keys, starts - offsets(lengths)[:-1]).tolist()
-    merged = []
+    before, merged = offsets(lengths).tolist(), []
     for first, last in zip(firsts, [*firsts[1:], len(keys)], strict=False):
-        total = int(lengths[first:last].sum())
+        total = before[last] - before[first]
         if total <= _LARGEST_REQUEST:
             merged.append(slice(first, last))
             continue
@@ -42,129 +42,133 @@ def merge_ranges(keys: Array, starts: Array, lengths: Array) -> list[slice]:
 class Request:
     """A read whose bytes are held until each of its blocks has been decoded."""
 
-    __slots__ = ("_undecoded", "fetcher", "on_spent", "read", "result", "size")
+    __slots__ = ("_parts", "_undecoded", "fetcher", "on_spent", "read", "result", "size")
 
-    def __init__(self, fetcher: Fetcher, read: Read, size: int) -> None:
-        self.fetcher = fetcher
-        self.read = read
-        self.size = size
-        self.result: Future[Any] | None = None
+    def __init__(self, fetcher: Fetcher, read: Read) -> None:
+        self.fetcher, self.read, self.size = fetcher, read, sum(read.lengths)
+        self.result: Future[list[Array]] | None = None
         self.on_spent: Callable[[int], None] | None = None
+        self._parts: list[Array] | None = None
         # Popped once for each block, the True last. A list's pop needs no lock.
-        self._undecoded = [True] + [False] * (len(read.parts) - 1)
+        self._undecoded = [True] + [False] * (len(read.lengths) - 1)
 
-    def part(self, number: int) -> memoryview:
-        assert self.result is not None
-        data: memoryview = self.result.result()[number]
-        return data
+    def part(self, number: int) -> Array:
+        if self._parts is None:
+            assert self.result is not None
+            self._parts = self.result.result()
+        return self._parts[number]
 
     def part_decoded(self) -> None:
         if self._undecoded.pop() and self.on_spent is not None:
-            self.result = None
+            self.result = self._parts = None
             self.on_spent(self.size)
 
 
-class Block:
-    """Decoded once, however many windows use it, and dropped after the last of them."""
+class Blocks:
+    """Each is decoded once, however many windows use it, and dropped after the last of them.
 
-    __slots__ = (
-        "_decoded",
-        "_lock",
-        "constant",
-        "cuts",
-        "dtype",
-        "encoding",
-        "fill",
-        "part",
-        "request",
-        "shape",
-        "uses",
-    )
-    encoding: Encoding
-    part: int
-    constant: float
+    A list for each field: an object for each block would keep the garbage collector busy.
+    """
 
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], fill: float, uses: int):
-        self.shape, self.dtype, self.fill, self.uses = shape, dtype, fill, uses
-        self.request: Request | None = None
-        self.cuts: list[tuple[int, Array]] | None = None
-        self._decoded: Array | None = None
-        self._lock = threading.Lock()
+    def __init__(self, found: Overlaps) -> None:
+        nodes, texts = found.nodes, found.lookup.index.texts
+        self.variable, self.dtype = found.variable, np.dtype(found.variable.dtype)
+        self.shapes: list[tuple[int, ...]] = list(
+            zip(*(nodes["stop"] - nodes["start"]).T.tolist(), strict=True)
+        )
+        # Of a constant block, these are -1, 0 and None.
+        self.requests, self.request_numbers, parts = _requests(found)
+        self.request_of: list[int] = self.request_numbers.tolist()
+        self.part_of: list[int] = parts.tolist()
+        numbers = nodes["encoding"].tolist()
+        known = {number: Encoding.from_json(texts[number]) for number in set(numbers) if number}
+        self.encodings: list[Any] = list(map(known.get, numbers))
+        self._nodes, self._cells, self._cuts = nodes, found.node_cells, _cuts(found)
+        self._spares, self._counting = found.lookup.spares, threading.Lock()
+        self._uses: list[int] = np.bincount(found.at, minlength=len(nodes)).tolist()
+        self._decoded: list[Array | None] = [None] * len(nodes)
+        self._locks = [threading.Lock() for _ in range(min(len(nodes), _LOCKS))]
 
-    def decode_into(self, out: Array) -> None:
-        request = self.request
-        if request is None:
-            out[...] = self.constant
+    def decode_into(self, block: int, out: Array) -> None:
+        if self.request_of[block] < 0:
+            out[...] = self._constant(block)
             return
-        data = request.part(self.part)
+        request, part = self.requests[self.request_of[block]], self.part_of[block]
+        data = request.part(part)
         try:
-            self.encoding.decode(data, out, self.fill)
+            self.encodings[block].decode(data, out, self.variable.fill)
         except Exception as error:
-            assert request.read.name_part is not None
-            name = request.read.name_part(self.part)
+            name = _name_block(self.variable, self._nodes["start"], block)
             raise StorageError(f"Cannot decode {name} in {request.read.key}: {error}") from None
         request.part_decoded()
 
-    def cells(self, buffers: BufferPool) -> Array:
-        """The block after cuts. Each call is one of its uses."""
-        with self._lock:
-            values = self._decoded
-            if values is None:
-                if self.request is None:
-                    values = np.broadcast_to(np.array(self.constant, self.dtype), self.shape)
-                else:
-                    values = buffers.empty(self.shape, self.dtype)
-                    self.decode_into(values)
-                for axis, kept in self.cuts or ():
-                    values = values.take(kept, axis)
-            self.uses -= 1
-            self._decoded = values if self.uses else None
+    def cells(self, block: int) -> Array:
+        """A block after cuts. It stays valid until the caller says `used`."""
+        values = self._decoded[block]
+        if values is None:
+            with self._locks[block % _LOCKS]:
+                if (values := self._decoded[block]) is None:
+                    values = self._decoded[block] = self._decode(block)
         return values
 
+    def used(self, block: int) -> None:
+        with self._counting:
+            self._uses[block] -= 1
+            if self._uses[block]:
+                return
+        values, self._decoded[block] = self._decoded[block], None
+        if values is not None and self.request_of[block] >= 0 and block not in self._cuts:
+            self._spares.put(values)
 
-def make_blocks(found: Overlaps) -> tuple[list[Block], list[Request], Array]:
-    """A block for each node, their requests, and the number of each one's request (or -1)."""
-    nodes, variable, texts = found.nodes, found.variable, found.lookup.index.texts
-    dtype = np.dtype(variable.dtype)
-    uses = np.bincount(found.at, minlength=len(nodes)).tolist()
-    shapes = (nodes["stop"] - nodes["start"]).tolist()
-    blocks = [
-        Block(tuple(shape), dtype, variable.fill, count)
-        for shape, count in zip(shapes, uses, strict=True)
-    ]
-    _mark_cuts(found, blocks)
-    for number in np.flatnonzero(nodes["key"] == 0).tolist():
-        node = nodes[number]
-        blocks[number].constant = float(node["min"]) if node["valid"] else variable.fill
+    def _decode(self, block: int) -> Array:
+        if self.request_of[block] < 0:
+            lows, highs = (end[block] for end in self._cells)
+            return np.broadcast_to(self._constant(block), highs - lows)
+        whole = values = self._spares.take(self.shapes[block], self.dtype)
+        self.decode_into(block, whole)
+        for axis, kept in self._cuts.get(block, ()):
+            values = values.take(kept, axis)
+        if values is not whole:
+            self._spares.put(whole)
+        return values
 
+    def _constant(self, block: int) -> Array:
+        node = self._nodes[block]
+        return np.array(node["min"] if node["valid"] else self.variable.fill, self.dtype)
+
+
+def _requests(found: Overlaps) -> tuple[list[Request], Array, Array]:
+    """The requests for some blocks, and each block's request and part."""
+    nodes, texts = found.nodes, found.lookup.index.texts
     stored = np.flatnonzero(nodes["key"])
     stored = stored[np.lexsort((nodes["offset"][stored], nodes["key"][stored]))]
     rows = nodes.take(stored)
-    parts = list(map(Part, *(rows[name].tolist() for name in ("offset", "bytes", "checksum"))))
-    numbers, encodings = stored.tolist(), rows["encoding"].tolist()
-    requests: list[Request] = []
-    request_of = np.full(len(nodes), -1)
-    for run in merge_ranges(rows["key"], rows["offset"], rows["bytes"]):
-        key = _checked_key(texts[rows["key"][run.start]])
-        read = Read(key, parts[run], partial(_name_block, variable, rows["start"][run]))
-        request = Request(found.lookup.fetcher, read, sum(part.length for part in read.parts))
-        request_of[stored[run]] = len(requests)
-        requests.append(request)
-        for part, (number, encoding) in enumerate(zip(numbers[run], encodings[run], strict=True)):
-            block = blocks[number]
-            block.request, block.part = request, part
-            block.encoding = Encoding.from_json(texts[encoding])
-    return blocks, requests, request_of
+    keys, *columns = (rows[name].tolist() for name in ("key", "offset", "bytes", "checksum"))
+    runs, starts = merge_ranges(rows["key"], rows["offset"], rows["bytes"]), rows["start"]
+    checked = {key: _checked_key(texts[key]) for key in set(keys)}
+    requests = []
+    for run in runs:
+        places, lengths, checksums = (column[run] for column in columns)
+        name_part = partial(_name_block, found.variable, starts[run])
+        read = Read(checked[keys[run.start]], places, lengths, checksums, name_part)
+        requests.append(Request(found.lookup.fetcher, read))
+    sizes = np.array([run.stop - run.start for run in runs], np.int64)
+    request_of, part_of = np.full(len(nodes), -1), np.zeros(len(nodes), np.int64)
+    request_of[stored], part_of[stored] = expand_ranges(np.zeros_like(sizes), sizes)
+    return requests, request_of, part_of
 
 
-def _mark_cuts(found: Overlaps, blocks: list[Block]) -> None:
+def _cuts(found: Overlaps) -> dict[int, list[tuple[int, Array]]]:
+    """For each block that a cut passes through, what is kept along which axis."""
     lows, highs = found.node_cells
     starts, stops = found.nodes["start"], found.nodes["stop"]
-    for number, axis in np.argwhere(highs - lows != stops - starts).tolist():
+    cuts: dict[int, list[tuple[int, Array]]] = {}
+    for block, axis in np.argwhere(highs - lows != stops - starts).tolist():
         kept = found.lookup.grid.axes[found.variable.dims[axis]].kept
         assert kept is not None
-        cut = (axis, kept[lows[number, axis] : highs[number, axis]] - starts[number, axis])
-        blocks[number].cuts = [*(blocks[number].cuts or ()), cut]
+        within = kept[lows[block, axis] : highs[block, axis]] - starts[block, axis]
+        cuts.setdefault(block, []).append((axis, within))
+    return cuts
 
 
 def _checked_key(key: str) -> str:

@@ -20,6 +20,28 @@ def _ordinary_memory(size: int) -> Array:
     return np.empty(size, np.uint8)
 
 
+class Spares:
+    """Arrays that never leave the reader, and are handed back when it is done with them.
+
+    Arrays of one shape never outnumber the most that were in use at once. Other shapes push
+    them out, so that the total stays near that too.
+    """
+
+    def __init__(self) -> None:
+        self._idle: dict[tuple[Any, ...], list[Array]] = {}
+
+    def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        try:
+            return self._idle[shape, dtype].pop()
+        except (KeyError, IndexError):
+            for others in list(self._idle.values()):
+                del others[-1:]
+            return np.empty(shape, dtype)
+
+    def put(self, array: Array) -> None:
+        self._idle.setdefault((array.shape, array.dtype), []).append(array)
+
+
 class BufferPool:
     """A buffer comes back only when the last array or tensor that views it is gone."""
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
 
 from headrace._arrays import Array, box_slices, offsets
 from headrace._format.manifest import Variable
-from headrace._reading.blocks import Request, make_blocks
-from headrace._reading.buffers import BufferPool
+from headrace._reading.blocks import Blocks, Request
 from headrace._reading.overlaps import Lookup, Overlaps
 
 Label = TypeVar("Label")
@@ -20,54 +19,61 @@ class Pieces:
     """How one variable's blocks make up each region."""
 
     def __init__(self, found: Overlaps, lows: Array, highs: Array) -> None:
-        self.variable = found.variable
-        self.blocks, self.requests, request_of = make_blocks(found)
-        self.owner, self.request_of = found.owner, request_of[found.at]
+        self.variable, self.blocks = found.variable, Blocks(found)
+        self.requests = self.blocks.requests
+        self.owner, self.request_of = found.owner, self.blocks.request_numbers[found.at]
         starts, stops = found.shared_cells(lows, highs)
         in_block, in_region = found.node_cells[0][found.at], lows[found.owner]
-        self._rank = lows.shape[1]
-        self._table = np.column_stack(
-            [found.at, starts - in_block, stops - in_block, starts - in_region, stops - in_region]
-        )
         bounds = offsets(np.bincount(found.owner, minlength=len(lows)))
-        self._bounds: list[int] = bounds.tolist()
-
-        volumes, region_volumes = (stops - starts).prod(axis=1), (highs - lows).prod(axis=1)
-        self._has_holes: list[bool] = (np.diff(offsets(volumes)[bounds]) < region_volumes).tolist()
-        uses = np.bincount(found.at, minlength=len(found.nodes))
-        whole = (volumes == found.node_volumes[found.at]) & (uses[found.at] == 1)
-        # Such a block is contiguous in its region, and is decoded straight into place.
-        straight = whole & ((stops - starts) == (highs - lows)[found.owner])[:, 1:].all(axis=1)
-        self._table = np.column_stack([self._table, straight])
-        only_block = np.full(len(lows), -1)
-        alone = whole & (volumes == region_volumes[found.owner])
-        only_block[found.owner[alone]] = found.at[alone]
-        self._only_block: list[int] = only_block.tolist()
-        shared = (uses > 1) & (found.nodes["key"] != 0)
-        self.shared_bytes = (
-            int(found.node_volumes[shared].sum()) * np.dtype(found.variable.dtype).itemsize
+        volumes, uses = (
+            (stops - starts).prod(axis=1),
+            np.bincount(found.at, minlength=len(found.nodes)),
         )
+        covered = np.diff(offsets(volumes)[bounds])
+        # Such a block is contiguous in its region, and is decoded straight into place.
+        straight = (volumes == found.node_volumes[found.at]) & (uses[found.at] == 1)
+        straight &= ((stops - starts) == (highs - lows)[found.owner])[:, 1:].all(axis=1)
 
-    def paste(self, region: int, out: Array, buffers: BufferPool) -> None:
+        # Plain lists, since the decoding threads hold the GIL while they look things up.
+        self._bounds: list[int] = bounds.tolist()
+        self._has_holes: list[bool] = (covered < (highs - lows).prod(axis=1)).tolist()
+        self._block: list[int] = found.at.tolist()
+        self._straight: list[bool] = straight.tolist()
+        self._source = _slices(starts - in_block, stops - in_block)
+        self._target = _slices(starts - in_region, stops - in_region)
+
+        shared_cells = found.node_volumes[(uses > 1) & (found.nodes["key"] != 0)].sum()
+        self.shared_bytes = int(shared_cells) * self.blocks.dtype.itemsize
+
+    def paste(self, region: int, out: Array) -> None:
         """Assemble a region in `out`, which is C-contiguous."""
-        if (only := self._only_block[region]) >= 0:
-            self.blocks[only].decode_into(out)
-            return
         if self._has_holes[region]:
             out[...] = self.variable.fill
-        a, b, c, d = (1 + self._rank * n for n in range(1, 5))
-        for row in self._table[self._bounds[region] : self._bounds[region + 1]].tolist():
-            block, target = self.blocks[row[0]], tuple(map(slice, row[b:c], row[c:d]))
-            if row[d]:
-                block.decode_into(out[target])
+        blocks = self.blocks
+        for piece in range(self._bounds[region], self._bounds[region + 1]):
+            block, target = self._block[piece], out[self._target[piece]]
+            if self._straight[piece]:
+                blocks.decode_into(block, target)
             else:
-                out[target] = block.cells(buffers)[tuple(map(slice, row[1:a], row[a:b]))]
+                target[...] = blocks.cells(block)[self._source[piece]]
+                blocks.used(block)
 
-    def view(self, region: int, buffers: BufferPool) -> Array:
-        """A region that lies within one block, without a copy."""
-        row = self._table[self._bounds[region]].tolist()
-        a, b = 1 + self._rank, 1 + 2 * self._rank
-        return self.blocks[row[0]].cells(buffers)[box_slices(row[1:a], row[a:b])]
+    def visit(self, region: int, function: Callable[[Array], None]) -> None:
+        """Lend `function` a region that lies within one block, without a copy."""
+        piece = self._bounds[region]
+        function(self.blocks.cells(self._block[piece])[self._source[piece]])
+        self.blocks.used(self._block[piece])
+
+
+def _slices(starts: Array, stops: Array) -> list[tuple[slice, ...]]:
+    """Few of the boxes differ, so equal ones share one tuple."""
+    ends = np.ascontiguousarray(np.hstack([starts, stops]))
+    keys = ends.view(f"V{ends.itemsize * ends.shape[1]}").ravel().tolist()
+    examples = dict(zip(keys, range(len(keys)), strict=True))
+    known = {
+        key: box_slices(starts[at].tolist(), stops[at].tolist()) for key, at in examples.items()
+    }
+    return list(map(known.__getitem__, keys))
 
 
 class Group(Generic[Label]):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from headrace._format.manifest import Variable
 from headrace._format.schema import BLOCK_LEVEL
 from headrace._index.tree import Index, join_nodes
 from headrace._lazy import cached_property
+from headrace._reading.buffers import Spares
 from headrace._reading.grid import Grid
 from headrace._storage.fetcher import Fetcher
 
@@ -24,6 +25,7 @@ class Lookup:
     index: Index
     fetcher: Fetcher
     grid: Grid
+    spares: Spares = field(default_factory=Spares)
 
     def roots(self, variable: Variable, regions: int) -> Overlaps:
         root = self.index.root(self.fetcher, variable)

@@ -1,4 +1,7 @@
-"""Run a function over parts of blocks, or over whole windows, on the decoding threads."""
+"""Run a function over parts of blocks, or over whole windows, on the decoding threads.
+
+The arrays that it is given are reused once it returns.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +17,6 @@ import numpy as np
 from headrace._arrays import Array, offsets, weighted_slices
 from headrace._errors import QueryError
 from headrace._format.manifest import Variable
-from headrace._reading.buffers import BufferPool
 from headrace._reading.grid import Grid
 from headrace._reading.group import Group, Pieces, window_pieces
 from headrace._reading.overlaps import Lookup, Overlaps
@@ -68,8 +71,8 @@ def scan_pairs(
             alone = replace(found.pairs(chosen), owner=np.arange(len(chosen)))
             yield Group(len(chosen), [Pieces(alone, lows[chosen], highs[chosen])], chosen)
 
-    def one(group: Group[Array], region: int, buffers: BufferPool) -> None:
-        visit(int(group.label[region]), group.pieces[0].view(region, buffers))
+    def one(group: Group[Array], region: int) -> None:
+        group.pieces[0].visit(region, partial(visit, int(group.label[region])))
 
     _run(found.lookup, groups(), one, int(sizes.sum()) // len(found), len(found), advance)
 
@@ -91,13 +94,17 @@ def scan_windows(
             some = points[first : first + step]
             yield Group(len(some), [window_pieces(lookup, v, some) for v in variables], first)
 
-    def one(group: Group[int], region: int, buffers: BufferPool) -> None:
+    def one(group: Group[int], region: int) -> None:
         windows = {}
         for variable, pieces in zip(variables, group.pieces, strict=True):
-            out = buffers.empty(lookup.grid.window_shape(variable.dims), np.dtype(variable.dtype))
-            pieces.paste(region, out, buffers)
+            out = lookup.spares.take(
+                lookup.grid.window_shape(variable.dims), np.dtype(variable.dtype)
+            )
+            pieces.paste(region, out)
             windows[variable.name] = out
         visit(group.label + region, windows)
+        for out in windows.values():
+            lookup.spares.put(out)
 
     if len(points):
         _run(lookup, groups(), one, size, len(points), advance)
@@ -106,17 +113,15 @@ def scan_windows(
 def _run(
     lookup: Lookup,
     groups: Iterator[Group[Any]],
-    one: Callable[[Group[Any], int, BufferPool], None],
+    one: Callable[[Group[Any], int], None],
     region_bytes: int,
     regions: int,
     advance: Callable[[int], None],
 ) -> None:
-    buffers = BufferPool()
-
     def work(claim: Claim) -> int:
         for group, some in claim:
             for region in some.tolist():
-                one(group, region, buffers)
+                one(group, region)
         return sum(len(some) for _, some in claim)
 
     each = min(max(_TASK_BYTES // max(region_bytes, 1), 1), 256)

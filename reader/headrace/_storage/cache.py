@@ -9,8 +9,10 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import xxhash
 
+from headrace._arrays import Array
 from headrace._errors import StorageError
 
 _DIGEST_BYTES = 8
@@ -34,7 +36,7 @@ class DiskCache:
         except OSError as error:
             raise StorageError(f"Cannot use {self.folder} as a cache: {error}") from None
 
-    def get(self, name: str) -> memoryview | None:
+    def get(self, name: str) -> Array | None:
         try:
             with open(self._path(name), "rb", buffering=0) as file:
                 entry = memoryview(file.read())
@@ -42,9 +44,10 @@ class DiskCache:
         except OSError:
             return None
         data = entry[:-_DIGEST_BYTES]
-        return data if xxhash.xxh3_64_digest(data) == entry[-_DIGEST_BYTES:] else None
+        is_whole = xxhash.xxh3_64_digest(data) == bytes(entry[-_DIGEST_BYTES:])
+        return np.frombuffer(data, np.uint8) if is_whole else None
 
-    def put(self, entries: Sequence[tuple[str, memoryview]]) -> None:
+    def put(self, entries: Sequence[tuple[str, Array]]) -> None:
         """Store what fits. A full or failing disk costs hits, not the run."""
         needed = sum(_on_disk(len(data) + _DIGEST_BYTES) for _, data in entries)
         if needed > self.capacity:
@@ -60,8 +63,8 @@ class DiskCache:
                 path = self._path(name)
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 with open(path, "wb") as file:
-                    file.write(data)
-                    file.write(xxhash.xxh3_64_digest(data))
+                    file.write(data.data)
+                    file.write(xxhash.xxh3_64_digest(data.data))
 
     def _path(self, name: str) -> str:
         return os.path.join(self.folder, name[:2], f"{name}.range")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import deque
 
@@ -20,12 +21,12 @@ class DepthControl:
     slower, with no gain in throughput, mean that requests only queue behind each other.
     """
 
-    def __init__(self, now: float) -> None:
-        self.depth = FIRST_DEPTH
+    def __init__(self, now: float, most: int = MOST_DEPTH) -> None:
+        self.depth, self._most = FIRST_DEPTH, min(max(most, FIRST_DEPTH), MOST_DEPTH)
         # Per size class, since a large reply is slow even on an idle link.
         self._best_seconds: dict[int, float] = {}
         self._recent_seconds: deque[float] = deque(maxlen=128)
-        self._last_rate = 0.0
+        self._rate_before_growth = math.inf
         self._growth = 2.0
         self._start_round(now)
 
@@ -70,7 +71,7 @@ class DepthControl:
             factor, least, self._growth = max(0.5, 1 - 2 * throttled), 1, 1.2
         else:
             slowdown = statistics.median(self._slowdowns)
-            if self._held_back and (slowdown < 2 or rate > 1.25 * self._last_rate):
+            if self._held_back and (slowdown < 2 or rate > 1.25 * self._rate_before_growth):
                 factor = self._growth
             else:
                 factor = 0.8 if slowdown > 4 else 1.0
@@ -78,6 +79,6 @@ class DepthControl:
                 # So few requests are no queue: the route itself has become slower.
                 self._best_seconds.clear()
         least = min(least, self.depth + 1)
-        self.depth = min(max(round(self.depth * factor), least), MOST_DEPTH)
-        self._last_rate = rate
+        self.depth = min(max(round(self.depth * factor), least), self._most)
+        self._rate_before_growth = rate if factor > 1 else math.inf
         self._start_round(now)

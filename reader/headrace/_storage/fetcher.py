@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
+
 from headrace._errors import StorageError
 from headrace._format.encoding import checksum
 from headrace._storage import process
@@ -61,7 +63,7 @@ class _Job:
     def __init__(self, read: Read) -> None:
         self.read = read
         self.result: Future[Any] = Future()
-        self.buffers: list[Any] = [None] * len(read.parts)
+        self.buffers: list[Any] = [None] * len(read.offsets)
         self.running: dict[asyncio.Future[Any], float] = {}
         self.failures: dict[Failure, int] = {}
         self.wanted: list[int] = []
@@ -71,9 +73,9 @@ class _Job:
         """Ask only for the span of the parts that are still absent."""
         self.wanted = [number for number, buffer in enumerate(self.buffers) if buffer is None]
         if self.wanted:
-            parts = [self.read.parts[number] for number in self.wanted]
-            self.start = parts[0].offset
-            self.stop = max(part.offset + part.length for part in parts)
+            first, last = self.wanted[0], self.wanted[-1]
+            self.start = self.read.offsets[first]
+            self.stop = self.read.offsets[last] + self.read.lengths[last]
 
 
 class Fetcher:
@@ -83,14 +85,18 @@ class Fetcher:
     """
 
     def __init__(
-        self, location: Location, cache: DiskCache | None = None, counters: Counters | None = None
+        self,
+        location: Location,
+        cache: DiskCache | None = None,
+        counters: Counters | None = None,
+        control: DepthControl | None = None,
     ) -> None:
         self.counters = counters or Counters()
         self._location = location
         self._cache = cache
         self._transport = transport_for(location)
         self._loop = process.event_loop()
-        self._control = DepthControl(time.monotonic())
+        self._control = control or DepthControl(time.monotonic())
         self._waiting: deque[_Job] = deque()
         self._active: set[_Job] = set()
         self._watch: asyncio.TimerHandle | None = None
@@ -201,7 +207,8 @@ class Fetcher:
         if error is not None:
             self._failed(job, classify(error), self._location.describe(error))
             return
-        data = memoryview(attempt.result())
+        # Slices of an array, unlike those of a memoryview, give the garbage collector no work.
+        data = np.frombuffer(attempt.result(), np.uint8)
         self.counters.bytes += len(data)
         if len(data) != job.stop - job.start:
             failure = Failure.NO_RANGES if len(data) > job.stop - job.start else Failure.DAMAGED
@@ -210,14 +217,14 @@ class Fetcher:
         now = time.monotonic()
         self._control.succeeded(len(data), now - began, now)
         self._stop_attempts(job)
-        damaged = None
+        read, damaged = job.read, None
         for number in job.wanted:
-            offset, length, expected = job.read.parts[number]
-            part = data[offset - job.start : offset - job.start + length]
-            if expected is None or checksum(part) == expected:
+            at = read.offsets[number] - job.start
+            part = data[at : at + read.lengths[number]]
+            if read.checksums is None or checksum(part) == read.checksums[number]:
                 job.buffers[number] = part
             else:
-                damaged = job.read.name_part(number) if job.read.name_part else f"part {number}"
+                damaged = read.name_part(number) if read.name_part else f"part {number}"
         if damaged:
             self._failed(job, Failure.DAMAGED, f"wrong checksum of {damaged}")
         else:

@@ -1,0 +1,317 @@
+"""The workloads, their peers' sweeps and their targets."""
+
+import json
+import statistics
+import subprocess
+import sys
+from contextlib import ExitStack
+from functools import partial
+
+from benchmarks import field, readers
+from benchmarks.stores import LINK_MB, cap_the_link, store
+
+FAR = {"delay": 0.15, "stragglers": True}
+DELAYS = (0, 0.02, 0.05, 0.15, 0.3)
+
+
+def tensorstore_sweep(order, *settings):
+    """(batches ahead, cache in MB, batches coalesced), each within 1 GiB."""
+    names = ("ahead", "cache_mb", "coalesce")
+    return [dict(zip(names, found, strict=True), order=order) for found in settings]
+
+
+NEAR_SWEEPS = {
+    "blocks": [(2, 20, 1), (8, 0, 1), (8, 20, 1), (32, 20, 1), (8, 700, 1), (32, 20, 32)],
+    "224": [(2, 900, 1), (8, 20, 1), (8, 750, 1), (12, 400, 12)],
+    "overlap": [(2, 950, 1), (8, 20, 1), (8, 900, 1), (32, 500, 16)],
+}
+FAR_SWEEP = [(8, 20, 1), (32, 20, 1), (64, 20, 1), (110, 20, 1), (64, 20, 32)]
+
+
+def beside_tensorstore(run, url, windows, sweep):
+    """Headrace, and TensorStore at its best with a permutation and with Headrace's order."""
+    contenders = {"ours": partial(run.stream, "headrace", url, windows=windows)}
+    for order in ("permutation", "headrace"):
+        best = run.best("tensorstore", url, tensorstore_sweep(order, *sweep), windows=windows)
+        contenders[order] = partial(run.stream, "tensorstore", url, windows=windows, **best)
+    return contenders
+
+
+def report_tensorstore(run, workload, rates, target):
+    run.ratio(workload, rates["ours"], rates["permutation"], "TensorStore", target)
+    run.ratio("", rates["ours"], rates["headrace"], "TensorStore in Headrace's order")
+
+
+def blocks(run):
+    with store() as url:
+        workers = run.best("xbatcher", url, [{"workers": n} for n in (0, 2, 4)])
+        rates = run.paired(
+            **beside_tensorstore(run, url, "blocks", NEAR_SWEEPS["blocks"]),
+            xbatcher=partial(run.stream, "xbatcher", url, **workers),
+        )
+        report_tensorstore(run, "Windows equal to blocks", rates, 1.5)
+        run.ratio("", rates["ours"], rates["xbatcher"], "xbatcher", 10)
+        found = run.measure("ceilings", ["full"], url=url, seconds=run.seconds / 2)
+    transport, decoding = found["transport_alone"], found["decoding_alone"]
+    # They compete for the same cores.
+    ceiling = 1 / (1 / transport + 1 / decoding)
+    beside = (
+        f"transport alone: {transport:,.0f}; decoding alone: {decoding:,.0f}; both: {ceiling:,.0f}"
+    )
+    run.note(
+        "Share of the ceiling",
+        f"{found['streaming']:,.0f} MB/s",
+        beside,
+        f"{found['streaming'] / ceiling:.0%}",
+    )
+
+
+def straddling(run):
+    with store() as url:
+        rates = run.paired(**beside_tensorstore(run, url, "224", NEAR_SWEEPS["224"]))
+        report_tensorstore(run, "224 x 224 windows", rates, 1.5)
+        fetched = run.measure("one_epoch", ["full"], url=url, windows="224")["fetched"]
+        run.note(
+            "",
+            "bytes fetched",
+            "bytes of the blocks touched",
+            f"{fetched:.2f} x",
+            "at most 1.2 x",
+            fetched <= 1.2,
+        )
+
+
+def overlapping(run):
+    with store() as url:
+        rates = run.paired(**beside_tensorstore(run, url, "overlap", NEAR_SWEEPS["overlap"]))
+        report_tensorstore(run, "Overlapping in time", rates, 2)
+
+
+def distance(run):
+    with (
+        store() as near,
+        store(delay=0.02) as middle,
+        store(**FAR) as far,
+        store(faults=0.05) as faulty,
+    ):
+        ours = partial(partial, run.stream, "headrace")
+        rates = run.paired(
+            middle=ours(middle),
+            near=ours(near),
+            faulty=ours(faulty),
+            **beside_tensorstore(run, far, "blocks", FAR_SWEEP),
+        )
+        run.ratio("20 ms", rates["middle"], rates["near"], "no delay", 0.9)
+        run.ratio("150 ms, 1% of replies 1.5 s", rates["ours"], rates["near"], "no delay", 0.75)
+        report_tensorstore(run, "", rates, 3)
+        run.ratio("5% of requests fail", rates["faulty"], rates["near"], "none fail", 0.5)
+        same = len({run.measure("one_epoch", url=url)["digest"] for url in (near, faulty)}) == 1
+        run.note(
+            "",
+            "an epoch's batches",
+            "none fail",
+            "identical" if same else "DIFFERENT",
+            "identical",
+            same,
+        )
+        seconds = run.paired(first=lambda: run.measure("first_batch", ["full"], url=far)["seconds"])
+    seconds = statistics.median(seconds["first"])
+    trips = seconds / FAR["delay"]
+    run.note(
+        "First batch at 150 ms",
+        f"{seconds:.2f} s",
+        "",
+        f"{trips:.1f} round trips",
+        "at most 6",
+        trips <= 6,
+    )
+
+
+def ablations(run):
+    with store(**FAR) as url:
+        ours = partial(partial, run.stream, "headrace", url)
+        parts = ("merging", "adaptive depth", "repeats")
+        rates = run.paired(
+            default=ours(),
+            **{f"without {part}": ours(without=part) for part in parts},
+            **{"out of order": ours(ordered=False)},
+        )
+    for name, found in list(rates.items())[1:]:
+        run.ratio(f"150 ms with stragglers, {name}", found, rates["default"], "defaults")
+
+
+def link(run):
+    command = [
+        "unshare",
+        "--net",
+        "--map-root-user",
+        sys.executable,
+        "-m",
+        "benchmarks",
+        "--inside-namespace",
+    ]
+    command += [f"--runs={run.runs}", f"--seconds={run.seconds}"]
+    subprocess.run(command, check=True)
+
+
+def capped_link(run):
+    cap_the_link()
+    with store(delay=0.02, per_connection=True) as url:
+        rates = run.paired(
+            ours=lambda: run.measure("link", ["full"], url=url, seconds=run.seconds)["rate"]
+        )
+        run.ratio("200 MB/s link, 20 ms", rates["ours"], [LINK_MB] * run.runs, "the link", 0.95)
+        scan = partial(run.measure, "tensorstore_filtering", ["full.zarr"], url=url)
+        sweep = [{"steps": 16, "ahead": 4}, {"steps": 4, "ahead": 16}, {"steps": 16, "ahead": 10}]
+        best = min(sweep, key=lambda tried: scan(**tried, limit=192)["seconds"])
+        found = run.paired(
+            scan=partial(scan, **best),
+            **{
+                name: partial(run.measure, "filtering", ["full"], url=url, condition=name)
+                for name in field.CONDITIONS
+            },
+        )
+    for name in field.CONDITIONS:
+        assert found[name][0]["matches"] == found["scan"][0][name], "the readers disagree"
+        ours, theirs = ([one["seconds"] for one in found[who]] for who in (name, "scan"))
+        run.ratio(
+            f"1% of windows on that link, {name}", ours, theirs, "TensorStore scanning", 20, "s"
+        )
+
+
+def ingest(run):
+    def writing(writer, **settings):
+        return run.measure("writing", ["ingest.nc"], writer=writer, **settings)["rate"]
+
+    sweep = [
+        {"steps": 4, "shard": True},
+        {"steps": 16, "shard": True},
+        {"steps": 16, "shard": False},
+        {"steps": 16, "shard": True, "scheduler": "processes"},
+    ]
+    best = max(sweep, key=lambda tried: writing("dask", **tried))
+    rates = run.paired(ours=partial(writing, "headrace"), dask=partial(writing, "dask", **best))
+    run.ratio("Ingest, with statistics", rates["ours"], rates["dask"], "xarray + dask, without", 2)
+
+
+def memory(run):
+    def flat(workload, small, large):
+        run.note(
+            workload,
+            f"{large:,.0f} MiB",
+            f"a tenth of the data: {small:,.0f}",
+            f"{large / small:.2f} x",
+            "at most 1.2 x",
+            large <= 1.2 * small,
+        )
+
+    sizes = ("tenth", "full")
+    writing = partial(run.measure, "writing", watch_memory=True, writer="headrace")
+    flat("Peak memory of ingest", *(writing(source=size)["peak"] for size in sizes))
+    with store() as url:
+
+        def growth(**arguments):
+            return run.measure("streaming_memory", ["full"], url=url, **arguments)["growth"]
+
+        flat(
+            "Memory of streaming, memory=256MiB",
+            *(growth(dataset=size, memory="256MiB") for size in sizes),
+        )
+        for pause, consumer in ((0, "fast"), (0.02, "slow")):
+            most = max(
+                growth(dataset="full", memory="1GiB", windows=w, pause=pause)
+                for w in readers.WINDOWS
+            )
+            run.note(
+                f"Memory of streaming, {consumer} consumer",
+                f"{most:,.0f} MiB",
+                "memory=1GiB",
+                f"{most / 1024:.0%}",
+                "at most 100%",
+                most <= 1024,
+            )
+        found = run.measure("early_breaks", ["full"], url=url)
+    late, early = (
+        "{:.0f} MiB, {:.0f} threads, {:.0f} descriptors".format(*found[when])
+        for when in ("late", "early")
+    )
+    most = max(a / b for a, b in zip(found["late"], found["early"], strict=True))
+    run.note(
+        "Early breaks, epochs 26 to 50",
+        late,
+        f"epochs 6 to 25: {early}",
+        f"{most:.2f} x",
+        "at most 1.2 x",
+        most <= 1.2,
+    )
+    run.note(
+        "", "slowest break", "", f"{found['leaving']:.2f} s", "at most 1 s", found["leaving"] <= 1
+    )
+
+
+def shuffle(run):
+    least = min(run.measure("entropy").values())
+    run.note(
+        "Label entropy in a batch",
+        "least of the three windows",
+        "a permutation",
+        f"{least:.1%}",
+        "90%",
+        least >= 0.9,
+    )
+    found = run.measure("accuracy")
+    (ours, our_spread), (theirs, spread) = (
+        (statistics.mean(found[name]), statistics.stdev(found[name]))
+        for name in ("headrace", "permutation")
+    )
+    run.note(
+        "Accuracy, mean and deviation of 5 seeds",
+        f"{ours:.2%} ± {our_spread:.2%}",
+        f"a permutation: {theirs:.2%} ± {spread:.2%}; stored order: {found['stored'][0]:.1%}",
+        f"{100 * (ours - theirs):+.2f} points",
+        "within 2 deviations",
+        abs(ours - theirs) <= 2 * max(spread, our_spread),
+    )
+
+
+def plot(run):
+    import matplotlib.pyplot as plt
+
+    rates = {"Headrace, defaults": [], "TensorStore, tuned at each delay": []}
+    with ExitStack() as stack:
+        for delay in DELAYS:
+            url = stack.enter_context(store(delay=delay))
+            sweep = tensorstore_sweep("permutation", *(FAR_SWEEP[1:4] if delay else FAR_SWEEP[:2]))
+            found = (
+                run.stream("headrace", url),
+                run.stream("tensorstore", url, **run.best("tensorstore", url, sweep)),
+            )
+            for series, rate in zip(rates.values(), found, strict=True):
+                series.append(round(rate))
+    plt.rcParams["svg.fonttype"] = "none"
+    figure, axes = plt.subplots(figsize=(6.4, 3.2), layout="constrained")
+    for label, series in rates.items():
+        axes.plot([1000 * delay for delay in DELAYS], series, marker="o", label=label)
+    axes.set(xlabel="Delay of each reply (ms)", ylabel="Shuffled data delivered (MB/s)")
+    axes.set_ylim(0, 1.15 * max(map(max, rates.values())))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="best")
+    figure.savefig(field.FOLDER.parent / "docs/throughput.png", dpi=110)
+    print(f"docs/throughput.png: {json.dumps(rates)}", file=sys.stderr)
+
+
+WORKLOADS = {
+    workload.__name__: workload
+    for workload in (
+        blocks,
+        straddling,
+        overlapping,
+        distance,
+        link,
+        ingest,
+        memory,
+        shuffle,
+        ablations,
+        plot,
+    )
+}
