@@ -65,7 +65,7 @@ def xbatcher(url, seconds, workers):
 
 
 def one_epoch(url, windows="blocks"):
-    """A digest of every batch in turn, and the bytes fetched for each byte of the blocks touched."""
+    """A digest of every batch in turn, and the bytes fetched over those of the blocks touched."""
     selection = readers.select(f"{url}/full", windows)
     batches, digest = selection.to_numpy(readers.BATCH, shuffle=True), xxhash.xxh3_128()
     for batch in batches:
@@ -80,7 +80,7 @@ def one_epoch(url, windows="blocks"):
 
 
 def link(url, seconds):
-    """MB/s of the stored bytes of the windows delivered, over a whole epoch or `seconds` if longer."""
+    """MB/s of the delivered windows' stored bytes, over whole epochs."""
     batches = readers.select(f"{url}/full", "blocks").to_numpy(readers.BATCH, shuffle=True)
     epoch_bytes, began = int(block_rows()["bytes"].to_numpy().sum()), time.perf_counter()
     while (elapsed := time.perf_counter() - began) < seconds:

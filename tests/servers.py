@@ -115,6 +115,7 @@ def nginx(folder, directives, port=None, access_log=None):
     temporary = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     (folder / "nginx.conf").write_text(f"""
         {" ".join(f"load_module {module};" for module in LUA_MODULES)}
+        {"user root;" if os.geteuid() == 0 else ""}
         daemon off; master_process off; pid {folder}/nginx.pid; error_log stderr;
         events {{ worker_connections 8192; }}
         http {{
