@@ -153,17 +153,17 @@ def writing(writer, source="ingest", **settings):
 
 
 def streaming_memory(url, dataset, memory, windows="blocks", pause=0.0):
-    """MB above the planned selection's, at the peak of two epochs or of ten seconds."""
+    """MiB at the peak of ten seconds: the whole process, and above the planned selection's."""
     selection, process = readers.select(f"{url}/{dataset}", windows), psutil.Process()
     batches = selection.to_numpy(readers.BATCH, shuffle=True, memory=memory)
     before = peak = process.memory_info().rss
     began = time.perf_counter()
-    for _ in itertools.islice(readers.headrace_batches(batches), 2 * len(batches)):
+    for _ in readers.headrace_batches(batches):
         time.sleep(pause)
         peak = max(peak, process.memory_info().rss)
         if time.perf_counter() - began > 10:
             break
-    return {"growth": (peak - before) / 2**20}
+    return {"peak": peak / 2**20, "growth": (peak - before) / 2**20}
 
 
 def early_breaks(url):

@@ -44,7 +44,7 @@ def accuracy():
         labels = np.repeat(np.arange(CLASSES), each)
         return np.float32(centres[labels] + rng.normal(size=(len(labels), FEATURES))), labels
 
-    (x, y), (test_x, test_y) = samples(EACH), samples(100)
+    (x, y), (test_x, test_y) = samples(EACH), samples(EACH)
 
     def train(seed, epoch_batches):
         torch.manual_seed(seed)

@@ -128,16 +128,14 @@ def distance(run):
 
 
 def ablations(run):
+    variants = {
+        f"without {part}": {"without": part} for part in ("merging", "adaptive depth", "repeats")
+    }
     with store(**FAR) as url:
-        ours = partial(partial, run.stream, "headrace", url)
-        parts = ("merging", "adaptive depth", "repeats")
-        rates = run.paired(
-            default=ours(),
-            **{f"without {part}": ours(without=part) for part in parts},
-            **{"out of order": ours(ordered=False)},
-        )
-    for name, found in list(rates.items())[1:]:
-        run.ratio(f"150 ms with stragglers, {name}", found, rates["default"], "defaults")
+        default = run.stream("headrace", url)
+        for name, settings in (variants | {"out of order": {"ordered": False}}).items():
+            rate = run.stream("headrace", url, **settings)
+            run.ratio(f"150 ms with stragglers, {name}", [rate], [default], "defaults")
 
 
 def link(run):
@@ -209,17 +207,14 @@ def memory(run):
     writing = partial(run.measure, "writing", watch_memory=True, writer="headrace")
     flat("Peak memory of ingest", *(writing(source=size)["peak"] for size in sizes))
     with store() as url:
-
-        def growth(**arguments):
-            return run.measure("streaming_memory", ["full"], url=url, **arguments)["growth"]
-
+        streaming = partial(run.measure, "streaming_memory", ["full"], url=url)
         flat(
-            "Memory of streaming, memory=256MiB",
-            *(growth(dataset=size, memory="256MiB") for size in sizes),
+            "Peak memory of streaming, memory=256MiB",
+            *(streaming(dataset=size, memory="256MiB")["peak"] for size in sizes),
         )
         for pause, consumer in ((0, "fast"), (0.02, "slow")):
             most = max(
-                growth(dataset="full", memory="1GiB", windows=w, pause=pause)
+                streaming(dataset="full", memory="1GiB", windows=w, pause=pause)["growth"]
                 for w in readers.WINDOWS
             )
             run.note(
@@ -288,7 +283,6 @@ def plot(run):
             )
             for series, rate in zip(rates.values(), found, strict=True):
                 series.append(round(rate))
-    plt.rcParams["svg.fonttype"] = "none"
     figure, axes = plt.subplots(figsize=(6.4, 3.2), layout="constrained")
     for label, series in rates.items():
         axes.plot([1000 * delay for delay in DELAYS], series, marker="o", label=label)

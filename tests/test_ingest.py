@@ -133,6 +133,15 @@ def test_worker_processes_give_the_same_values(tmp_path, monkeypatch):
         ingest(files, tmp_path / "other")
 
 
+def test_a_static_variable_in_one_file_is_taken_and_a_late_one_is_listed(tmp_path):
+    height = ("lat", f4([7, 8, 9]))
+    files = [day(tmp_path, 1, height=height), day(tmp_path, 0, extra=("time", f4([1])))]
+    result = ingest(files, tmp_path / "ds")
+
+    assert headrace.open(tmp_path / "ds")["height"].read().tolist() == [7, 8, 9]
+    assert list(result.left_out) == ["extra"]
+
+
 def test_jitter_in_the_grid_is_one_grid(tmp_path):
     files = [day(tmp_path, 0), day(tmp_path, 1, lat=("lat", f4([-88.750008, -86.25, -83.75])))]
     ingest(files, tmp_path / "ds")

@@ -82,7 +82,7 @@ def test_the_order_is_the_same_on_any_machine(selection, monkeypatch):
     for cores in (1, 16):
         monkeypatch.setattr("headrace._loader.settings.core_count", lambda cores=cores: cores)
         order = repr(origins(selection.to_numpy(4, **SMALL))).encode()
-        assert hashlib.sha256(order).hexdigest()[:16] == "281bb9c9b6884e1e"
+        assert hashlib.sha256(order).hexdigest()[:16] == "74360ce972ed86e2"
 
 
 @given(

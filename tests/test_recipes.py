@@ -9,7 +9,12 @@ import pytest
 from tests.servers import ROOT
 from tests.test_workers import torchrun
 
-RECIPES = dict(re.findall(r"(?s)\n### (\w+)[^`]*?(?:`[^`\n]+`[^`]*?)*```python\n(.*?)```", (ROOT / "docs/training.md").read_text()))
+RECIPES = dict(
+    re.findall(
+        r"(?s)\n### (\w+)[^`]*?(?:`[^`\n]+`[^`]*?)*```python\n(.*?)```",
+        (ROOT / "docs/training.md").read_text(),
+    )
+)
 
 
 @pytest.fixture

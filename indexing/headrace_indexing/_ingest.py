@@ -82,9 +82,9 @@ def ingest(
     # The engine closes first, so that no task writes while the job cleans up.
     with Job(target, base) as job, closing(make_engine(engine, target, patterns)) as workers:
         if base is None:
-            wanted, left_out = _wanted_from(files, Wanted(names, nodata), along)
+            wanted = _wanted_from(files, Wanted(names, nodata), along)
         else:
-            wanted, left_out = _wanted_by(base.manifest, names, along, nodata), {}
+            wanted = _wanted_by(base.manifest, names, along, nodata)
         assert wanted.along is not None
         layouts = _describe_all(workers, files, wanted)
         before = base.manifest if base else None
@@ -101,6 +101,7 @@ def ingest(
             for found in layouts
         ]
         version = job.commit(manifest, segment_rows, records)
+    left_out = {name: why for layout in layouts for name, why in layout.left_out.items()}
     return _result(manifest, version, [str(layout.file) for layout in layouts], skipped, left_out)
 
 
@@ -140,9 +141,7 @@ def _not_yet_taken(
     return new, [str(file) for file in files if str(file) in taken]
 
 
-def _wanted_from(
-    files: Sequence[SourceFile], given: Wanted, along: str | None
-) -> tuple[Wanted, dict[str, str]]:
+def _wanted_from(files: Sequence[SourceFile], given: Wanted, along: str | None) -> Wanted:
     """Settle, from the first files, what to take from them all."""
     first = describe(files[0], given)
     names = [name for name, found in first.fields.items() if not found.is_coordinate]
@@ -150,7 +149,7 @@ def _wanted_from(
     unsettled = Wanted(names, given.nodata, dims=dims, optional=frozenset(names))
     along = choose_along([first, *(describe(file, unsettled) for file in files[1:2])], along)
     static = frozenset(name for name in names if along not in dims[name])
-    return Wanted(names, given.nodata, along, dims, static), first.left_out
+    return Wanted(names, given.nodata, along, dims, static)
 
 
 def _wanted_by(

@@ -44,11 +44,13 @@ def next_manifest(
             stacklevel=3,
         )
     if base is None:
-        sizes = {**first.sizes, along: steps}
+        # A static variable may be in some of the files only.
+        sizes = {dim: n for layout in layouts for dim, n in layout.sizes.items()} | {along: steps}
+        names = dict.fromkeys(name for layout in layouts for name in layout.fields)
         is_time = time_coordinate(coordinates, along) or along in (*first.unlimited, "time")
         variables = {
             name: _new_variable(name, tree, layouts, sizes, along if is_time else None, block)
-            for tree, name in enumerate(first.fields, 1)
+            for tree, name in enumerate(names, 1)
         }
         base = Manifest(
             uuid.uuid4().hex, {**sizes, along: 0}, along, variables, {}, (), first.attrs

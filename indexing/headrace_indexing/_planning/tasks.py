@@ -86,7 +86,7 @@ def _of_variable(
 ) -> Iterator[Task]:
     grows, segment = manifest.along in variable.dims, manifest.segments[-1]
     axis = variable.dims.index(manifest.along) if grows else 0
-    layouts = layouts if grows else layouts[:1]
+    layouts = layouts if grows else [next(x for x in layouts if variable.name in x.fields)]
     origins = offsets(np.array([layout.sizes[variable.dims[axis]] for layout in layouts]))
     sizes, phases = list(manifest.shape(variable)), [0] * len(variable.dims)
     if grows:

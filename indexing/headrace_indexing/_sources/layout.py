@@ -115,35 +115,36 @@ class _Describer:
         return found
 
     def _choose(self) -> list[str]:
-        left_out, file = self._layout.left_out, self._layout.file
         faults = self._contents.unreadable | {
             name: fault for name, array in self._arrays.items() if (fault := _fault(name, array))
         }
-        if self._wanted.variables is not None:
-            names = [name.lstrip("/") for name in self._wanted.variables]
-            names = [n for n in names if n in self._arrays or n not in self._wanted.optional]
-            for name in names:
-                if name in faults:
-                    raise SourceError(f"Cannot take {name!r} from {file}: {faults[name]}.")
-                if name not in self._arrays:
-                    usable = self._arrays.keys() - faults.keys()
-                    raise SourceError(
-                        f"{file} has no variable {name!r}. {suggest(name, sorted(usable))}"
-                    )
-            return list(dict.fromkeys(names))
-        left_out |= dict.fromkeys(self._labels & self._arrays.keys(), "it is a coordinate") | faults
         bounds = self._named_in(("bounds", "climatology")) & self._arrays.keys()
-        left_out |= dict.fromkeys(bounds, "it holds the bounds of a coordinate")
-        names = [name for name in self._arrays if name not in left_out]
+        reasons = dict.fromkeys(self._labels & self._arrays.keys(), "it is a coordinate") | faults
+        reasons |= dict.fromkeys(bounds, "it holds the bounds of a coordinate")
+        names = [name for name in self._arrays if name not in reasons]
         if at_root := [name for name in names if "/" not in name]:
-            left_out |= {
+            reasons |= {
                 name: "it is in a group; name it to take it" for name in names if "/" in name
             }
             names = at_root
+        if self._wanted.variables is not None:
+            reasons |= dict.fromkeys(names, "it is not among the dataset's variables")
+            names = self._named(self._wanted.variables, faults)
         if not names:
-            reasons = "".join(f" {name!r}: {why}." for name, why in list(left_out.items())[:5])
-            raise SourceError(f"{file} holds no array of numbers to ingest.{reasons}")
+            listed = "".join(f" {name!r}: {why}." for name, why in list(reasons.items())[:5])
+            raise SourceError(f"{self._layout.file} holds no array of numbers to ingest.{listed}")
+        self._layout.left_out = {name: reasons[name] for name in sorted(reasons.keys() - names)}
         return names
+
+    def _named(self, variables: Sequence[str], faults: dict[str, str]) -> list[str]:
+        file, names = self._layout.file, dict.fromkeys(name.lstrip("/") for name in variables)
+        for name in names:
+            if name in faults:
+                raise SourceError(f"Cannot take {name!r} from {file}: {faults[name]}.")
+            if name not in self._arrays and name not in self._wanted.optional:
+                usable = sorted(self._arrays.keys() - faults.keys())
+                raise SourceError(f"{file} has no variable {name!r}. {suggest(name, usable)}")
+        return [name for name in names if name in self._arrays]
 
     def _add_field(self, name: str, short: dict[str, str], is_coordinate: bool) -> None:
         array, layout = self._arrays[name], self._layout

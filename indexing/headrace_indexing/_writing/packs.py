@@ -31,19 +31,20 @@ def run_task(task: Task) -> pa.Table:
         np.array([[e[n + end] for e, n in zip(task.edges, point, strict=True)] for point in points])
         for end in (0, 1)
     )
-    rows, pack = [], bytearray()
+    rows, pack, size = [], [], 0
     for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
         values, stored, rules = _block(task, slabs, start, stop)
         row = block_statistics(values, task.variable.nodata) | {"bytes": 0}
         if not _is_constant(row, values):
             encoding, text = _encoding(stored.dtype.str, rules)
             data = encoding.encode(stored)
-            row |= {"key": task.key, "offset": len(pack), "bytes": len(data)}
+            row |= {"key": task.key, "offset": size, "bytes": len(data)}
             row |= {"checksum": checksum(data), "encoding": text}
-            pack += data
+            pack.append(data)
+            size += len(data)
         rows.append(row)
     if pack:
-        (task.dataset / task.key).write(memoryview(pack))
+        (task.dataset / task.key).write(*pack)
     columns: dict[str, Any] = {
         name: [row.get(name) for row in rows] for name in {name for row in rows for name in row}
     }

@@ -188,7 +188,10 @@ def _chunk_start(chunk: Any) -> int:
 def _row_group(footer: _Footer, group: int, start: int, buffers: list[Array]) -> RowGroup:
     file = _open(_Excerpt(buffers[0], start, footer.size), footer.metadata)
     table = file.read_row_group(group, _PLANNING_SCHEMA.names, use_threads=False)
-    return RowGroup(table if table.schema == _PLANNING_SCHEMA else table.cast(_PLANNING_SCHEMA))
+    rows = RowGroup(table if table.schema == _PLANNING_SCHEMA else table.cast(_PLANNING_SCHEMA))
+    # Arrow would keep its scratch memory, separately for each thread that has parsed.
+    pa.default_memory_pool().release_unused()
+    return rows
 
 
 def _open(source: Any, metadata: Any = None) -> pq.ParquetFile:

@@ -1,6 +1,6 @@
 """The order of an epoch, as a pure function of its windows, its seed and an arrangement.
 
-Patches are permuted into one sequence. Each lane (a worker of a rank) takes a stretch of the
+Patches are spread into one sequence. Each lane (a worker of a rank) takes a stretch of the
 sequence, cuts it into groups that fit its pool, and deals out each group's windows so that
 neighbours in the order come from different patches.
 """
@@ -150,9 +150,12 @@ class Order:
             costs = patches.counts * window_cost
         self._patches[source] = patches
         count = len(patches.counts)
-        chosen = (
-            randomness.permutation(count, *self._purpose, source) if mixing else np.arange(count)
-        )
+        chosen = np.arange(count)
+        if mixing:
+            in_group = (
+                1 if mixing == "full" else min(ceil_div(count * pool, int(costs.sum())), count)
+            )
+            chosen = randomness.spread(count, in_group, *self._purpose, source)
         counts = patches.counts[chosen]
         progress = (np.cumsum(counts) - counts / 2) / len(windows)
         return np.full(count, source), chosen, counts, costs[chosen], progress

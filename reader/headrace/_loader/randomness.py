@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import xxhash
 
-from headrace._arrays import Array
+from headrace._arrays import Array, expand_ranges
 
 
 def uniform(count: int, *purpose: object) -> Array:
@@ -17,5 +17,17 @@ def uniform(count: int, *purpose: object) -> Array:
     return np.asarray(((bits ^ (bits >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53)
 
 
-def permutation(count: int, *purpose: object) -> Array:
-    return np.argsort(uniform(count, *purpose), kind="stable")
+def spread(count: int, strata: int, *purpose: object) -> Array:
+    """A permutation in which any `strata` neighbours come from all over 0 to `count`.
+
+    That range is cut into `strata` stretches, each is shuffled, and they take turns. With one
+    stratum, every permutation is as likely as any other.
+    """
+    # Turned by a random amount, so that the stretches' ends move.
+    turned = (np.arange(count) + int(uniform(1, *purpose, "turn")[0] * count)) % count
+    stratum = turned * strata // count
+    shuffled = np.lexsort((uniform(count, *purpose, "shuffle"), stratum))
+    sizes = np.bincount(stratum, minlength=strata)
+    own, turn = expand_ranges(np.zeros_like(sizes), sizes)
+    phase = uniform(strata, *purpose, "phase")
+    return np.asarray(shuffled[np.argsort((turn + phase[own]) / sizes[own], kind="stable")])

@@ -19,8 +19,9 @@ from headrace._units import MIB, format_bytes, parse_bytes, whole_number
 
 _POOL_SHARE = 0.32
 _BATCH_SHARE = 0.2
-# For the index's cache, the plans of groups, and what the allocator holds on to.
-_OVERHEAD_SHARE = 0.4
+# For connections, the plans of groups, and what the allocator holds on to.
+_OVERHEAD_SHARE = 0.36
+_INDEX_BYTES = 64 * MIB
 _MEMORY_FOR_EACH_CONNECTION = 4 * MIB
 _SINGLES_BYTES = 4 * MIB
 
@@ -107,8 +108,8 @@ class Settings:
         return Arrangement(world_size, workers, self.batch_size or 1, remainder, self.mixing, pool)
 
     def most_requests(self, fetchers: int) -> int:
-        """Each connection has buffers of its own."""
-        return self.memory // (fetchers * _MEMORY_FOR_EACH_CONNECTION)
+        """Each connection keeps over a megabyte of buffers."""
+        return (self.memory // fetchers - 3 * _INDEX_BYTES) // _MEMORY_FOR_EACH_CONNECTION
 
     def limits(self, window_bytes: int, workers: int) -> Limits:
         memory = self.memory // workers
@@ -125,6 +126,7 @@ class Settings:
         threads = min(max(cores, 1), MOST_THREADS)
         ahead = min(max(int(memory * _BATCH_SHARE) // batch_bytes, 2), threads + 2)
         for_blocks = int(memory * (1 - _OVERHEAD_SHARE)) - (ahead + 2) * batch_bytes
+        for_blocks -= min(_INDEX_BYTES, memory // 5)
         return Limits(regions, min(threads, ahead), ahead, for_blocks, self.ordered)
 
 

@@ -101,20 +101,21 @@ class Location:
             raise StorageError(f"Cannot use {self}: {self.describe(error)}") from None
         return filesystem, path
 
-    def write(self, content: bytes | memoryview) -> None:
+    def write(self, *parts: bytes | memoryview) -> None:
         """Store an object, all of it or none."""
         with self.errors("write"):
             filesystem, path = self.filesystem()
             if self.protocol != "file":
                 if self.cloud() is None:
                     filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
-                filesystem.pipe_file(path, bytes(content))
+                filesystem.pipe_file(path, b"".join(parts))
                 return
             folder, name = os.path.split(path)
             os.makedirs(folder, exist_ok=True)
             partial = Path(folder, f".{name}.{uuid.uuid4().hex}.partial")
             try:
-                partial.write_bytes(content)
+                with partial.open("wb") as file:
+                    file.writelines(parts)
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)

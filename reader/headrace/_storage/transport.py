@@ -16,6 +16,8 @@ from headrace._storage import process
 from headrace._storage.location import Location
 
 _SILENCE_LIMIT = timedelta(seconds=20)
+# An idle connection holds on to its buffers.
+_IDLE_LIMIT = timedelta(seconds=10)
 _FSSPEC_LIMIT_SECONDS = 300
 _STATUS = re.compile(r"(?:status code:?|status:) (\d{3})\b", re.IGNORECASE)
 _MOST_CLIENTS = 16
@@ -61,6 +63,7 @@ class _Obstore:
                 "allow_http": endpoint.startswith("http:"),
                 # A slow link may take any time over a reply, as long as bytes keep coming.
                 "timeout": timedelta(hours=1),
+                "pool_idle_timeout": _IDLE_LIMIT,
                 "read_timeout": _SILENCE_LIMIT,
             },
             "retry_config": {"max_retries": 0},
