@@ -131,7 +131,7 @@ def ceilings(url, seconds):
 
     batches = readers.select(f"{url}/full", "blocks").to_numpy(readers.BATCH, shuffle=True)
     found = measure(batches, seconds)
-    return {name: found[name] / 1e6 for name in ("streaming", "transport_alone", "decoding_alone")}
+    return {name: found[name] / 1e6 for name in ("transport_alone", "decoding_alone")}
 
 
 def writing(writer, source="ingest", **settings):

@@ -58,12 +58,8 @@ def blocks(run):
     beside = (
         f"transport alone: {transport:,.0f}; decoding alone: {decoding:,.0f}; both: {ceiling:,.0f}"
     )
-    run.note(
-        "Share of the ceiling",
-        f"{found['streaming']:,.0f} MB/s",
-        beside,
-        f"{found['streaming'] / ceiling:.0%}",
-    )
+    ours = statistics.median(rates["ours"])
+    run.note("Share of the ceiling", f"{ours:,.0f} MB/s", beside, f"{ours / ceiling:.0%}")
 
 
 def straddling(run):

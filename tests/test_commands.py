@@ -68,6 +68,13 @@ def test_errors_have_no_traceback(a1b, arguments, message):
     assert len(said.splitlines()) == 1
 
 
+def test_bench_says_what_limits_the_rate(a1b):
+    found = json.loads(run(BIN / "headrace", "bench", a1b, "--seconds", "0.3", "--json"))
+    assert min(found["streaming"], found["transport_alone"], found["decoding_alone"]) > 0
+    assert found["metrics"]["windows"] >= 32
+    assert "Limited by" in run(BIN / "headrace", "bench", a1b, "--seconds", "0.1")
+
+
 def test_the_demo_trains(tmp_path):
     said = run(sys.executable, ROOT / "examples/demo.py", "--folder", tmp_path)
     losses = [float(line.split()[-1]) for line in said.splitlines() if line.startswith("epoch")]

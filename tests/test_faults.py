@@ -14,7 +14,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import headrace
-from headrace._storage.depth import DepthControl
+from headrace._storage.depth import FIRST_DEPTH, DepthControl
 from headrace_indexing import ingest
 from tests.faulty import FaultyServer
 from tests.files import origins, write_netcdf
@@ -247,6 +247,6 @@ def settled_depth(delay, requests_a_second, allowed=10**6):
 
 
 def test_depth_follows_the_delay_and_backs_off():
-    assert settled_depth(delay=0.001, requests_a_second=500) <= 64
+    assert settled_depth(delay=0.001, requests_a_second=500) <= 2 * FIRST_DEPTH
     assert 75 <= settled_depth(delay=0.15, requests_a_second=500) <= 4 * 75
     assert settled_depth(delay=0.15, requests_a_second=500, allowed=10) <= 14

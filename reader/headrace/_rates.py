@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
@@ -77,15 +77,21 @@ def measure(loader: Loader, seconds: float) -> dict[str, Any]:
 
 
 def _streaming(loader: Loader, seconds: float) -> tuple[float, int]:
-    began = time.perf_counter()
-    while time.perf_counter() - began < seconds:
-        with closing(iter(loader)) as batches:  # type: ignore[type-var]
-            for _ in batches:
-                if time.perf_counter() - began > seconds:
-                    break
-        loader.set_epoch(loader.epoch + 1)
-    delivered = loader.metrics()["windows"] * loader._window_bytes
-    return delivered / (time.perf_counter() - began), loader.epoch
+    """The rate after a warm-up, in which memory is first touched, and the epochs that it took."""
+
+    def endless() -> Generator[int, None, None]:
+        while True:
+            for batch in loader:
+                yield len(batch["_origin"])
+            loader.set_epoch(loader.epoch + 1)
+
+    with closing(endless()) as batches:
+        for length in (seconds / 2, seconds):
+            began, first_epoch, windows = time.perf_counter(), loader.epoch, next(batches)
+            while time.perf_counter() - began < length:
+                windows += next(batches)
+        rate = windows * loader._window_bytes / (time.perf_counter() - began)
+    return rate, loader.epoch - first_epoch
 
 
 def _transport_alone(fetcher: Fetcher, groups: Sequence[Group[Any]], seconds: float) -> float:
@@ -102,6 +108,9 @@ def _transport_alone(fetcher: Fetcher, groups: Sequence[Group[Any]], seconds: fl
             in_flight, arrived = in_flight - size, arrived + size
         if time.perf_counter() - began > seconds:
             break
+    for result, size in waiting:
+        result.result()
+        arrived += size
     return arrived / (time.perf_counter() - began)
 
 

@@ -6,7 +6,8 @@ import math
 import statistics
 from collections import deque
 
-FIRST_DEPTH = 16
+# A shuffled batch of the usual size takes this many requests, so it comes in one round trip.
+FIRST_DEPTH = 32
 LEAST_DEPTH = 8
 MOST_DEPTH = 512
 
@@ -22,7 +23,8 @@ class DepthControl:
     """
 
     def __init__(self, now: float, most: int = MOST_DEPTH) -> None:
-        self.depth, self._most = FIRST_DEPTH, min(max(most, FIRST_DEPTH), MOST_DEPTH)
+        self._most = min(max(most, 2 * LEAST_DEPTH), MOST_DEPTH)
+        self.depth = min(FIRST_DEPTH, self._most)
         # Per size class, since a large reply is slow even on an idle link.
         self._best_seconds: dict[int, float] = {}
         self._recent_seconds: deque[float] = deque(maxlen=128)
