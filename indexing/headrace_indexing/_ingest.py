@@ -12,18 +12,14 @@ from typing import Any
 
 from headrace._errors import HeadraceError, HeadraceWarning, SourceError
 from headrace._format.manifest import Manifest
-from headrace._format.schema import INDEX_FOLDER, PACKS_FOLDER, STAGING_FOLDER
-from headrace._index.tree import Index
-from headrace._storage.delta_log import load_snapshot
 from headrace._storage.location import Location, by_protocol, protocol_of
 from headrace._units import whole_number
 from headrace_indexing._engines import Engine, make_engine
-from headrace_indexing._planning.joining import Frame, choose_along, in_order
-from headrace_indexing._planning.manifests import THE_DATASET, next_manifest
-from headrace_indexing._planning.tasks import plan_tasks
+from headrace_indexing._growing import existing, grow, not_yet_taken
+from headrace_indexing._planning.joining import choose_along
 from headrace_indexing._sources.files import SourceFile, find_sources
 from headrace_indexing._sources.layout import FileLayout, Wanted, describe
-from headrace_indexing._writing.commit import Job, sources_taken
+from headrace_indexing._writing.commit import Job
 
 Path = str | os.PathLike[str]
 
@@ -74,8 +70,8 @@ def ingest(
         [Location.parse(url, options) for url in urls],
     )
 
-    base = _existing(target)
-    files, skipped = _not_yet_taken(find_sources(patterns, target), base)
+    base = existing(target)
+    files, skipped = not_yet_taken(find_sources(patterns, target), base)
     if base is not None and not files:
         _wanted_by(base.manifest, names, along, nodata)
         return _result(base.manifest, base.snapshot.version, [], skipped, {})
@@ -87,58 +83,11 @@ def ingest(
             wanted = _wanted_by(base.manifest, names, along, nodata)
         assert wanted.along is not None
         layouts = _describe_all(workers, files, wanted)
-        before = base.manifest if base else None
-        frame = Frame(THE_DATASET, before.sizes, before.coordinates) if before else None
-        layouts = in_order(layouts, wanted.along, frame)
-        manifest = next_manifest(before, layouts, wanted.along, lengths)
-        segment_rows = workers.stage(plan_tasks(target, job.id, manifest, layouts), job.staging)
-        records = [
-            {
-                "url": str(found.file),
-                "identity": found.file.identity,
-                "steps": found.sizes[wanted.along],
-            }
-            for found in layouts
-        ]
-        version = job.commit(manifest, segment_rows, records)
+        manifest, version, layouts = grow(
+            job, workers, target, base, layouts, wanted.along, lengths
+        )
     left_out = {name: why for layout in layouts for name, why in layout.left_out.items()}
     return _result(manifest, version, [str(layout.file) for layout in layouts], skipped, left_out)
-
-
-def _existing(dataset: Location) -> Index | None:
-    """The dataset's latest version, or None if a new one may be made there."""
-    if dataset.protocol in ("http", "https"):
-        raise HeadraceError(f"Cannot write to {dataset}: HTTP is for reading only.")
-    with dataset.errors("open"):
-        filesystem, path = dataset.filesystem()
-        if filesystem.isfile(path):
-            raise HeadraceError(f"{dataset} is a file. The last argument is the dataset's folder.")
-        entries = filesystem.ls(path, detail=False) if filesystem.isdir(path) else []
-    if snapshot := load_snapshot(dataset / INDEX_FOLDER):
-        return Index(dataset, snapshot)
-    names = {entry.rstrip("/").rpartition("/")[2] for entry in entries if entry.rstrip("/") != path}
-    if foreign := sorted(
-        names - {INDEX_FOLDER, PACKS_FOLDER, STAGING_FOLDER, ".DS_Store", "lost+found"}
-    ):
-        raise HeadraceError(
-            f"{dataset} holds {foreign[0]!r} and is not a Headrace dataset. The last argument is "
-            "the dataset's folder: give a new or empty one."
-        )
-    return None
-
-
-def _not_yet_taken(
-    files: list[SourceFile], base: Index | None
-) -> tuple[list[SourceFile], list[str]]:
-    taken = {record["url"]: record["identity"] for record in (sources_taken(base) if base else ())}
-    for file in files:
-        if taken.get(str(file), file.identity) != file.identity:
-            raise SourceError(
-                f"{file} has changed since it was ingested, and this Headrace has no --replace. "
-                "Leave it out to keep the old values, or ingest into a new dataset."
-            )
-    new = [file for file in files if str(file) not in taken]
-    return new, [str(file) for file in files if str(file) in taken]
 
 
 def _wanted_from(files: Sequence[SourceFile], given: Wanted, along: str | None) -> Wanted:

@@ -36,6 +36,10 @@ StorageOption = Annotated[
     list[str] | None,
     typer.Option("--storage-option", metavar="NAME=VALUE", help="Such as endpoint_url=URL."),
 ]
+AllowOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PREFIX", help="Where files that are indexed in place may be read."),
+]
 
 
 def run() -> None:
@@ -129,6 +133,7 @@ def query(
     ] = None,
     version: VersionOption = None,
     storage_option: StorageOption = None,
+    allow: AllowOption = None,
 ) -> None:
     """List the windows that match some SQL.
 
@@ -136,7 +141,7 @@ def query(
     """
     if output is not None and output.suffix.lower() not in (".parquet", ".csv"):
         raise HeadraceError(f"--output takes a .parquet or .csv file, not {output}.")
-    opened = headrace.open(dataset, version, pairs(storage_option, "--storage-option"))
+    opened = headrace.open(dataset, version, pairs(storage_option, "--storage-option"), allow=allow)
     selection = opened.query(
         sql,
         lengths(window, "--window"),
@@ -170,6 +175,7 @@ def bench(
     version: VersionOption = None,
     as_json: JsonOption = False,
     storage_option: StorageOption = None,
+    allow: AllowOption = None,
 ) -> None:
     """Measure shuffled streaming from here, and say what limits it.
 
@@ -177,7 +183,7 @@ def bench(
     """
     from headrace._rates import block_window, measure
 
-    opened = headrace.open(dataset, version, pairs(storage_option, "--storage-option"))
+    opened = headrace.open(dataset, version, pairs(storage_option, "--storage-option"), allow=allow)
     selection = opened.query(sql, lengths(window, "--window") or block_window(opened))
     found = measure(selection.to_numpy(batch_size, shuffle=True, memory=memory), seconds)
     if as_json:

@@ -16,7 +16,7 @@ from headrace._query.layout import lengths_by_dimension
 from headrace._query.literals import plain_parameter
 from headrace._query.plan import Plan, Request
 from headrace._selection import Selection
-from headrace._storage.location import Location
+from headrace._storage.location import Location, Prefixes
 from headrace._units import whole_number
 from headrace._view import View
 
@@ -25,10 +25,12 @@ def open(
     url: str | os.PathLike[str],
     version: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    *,
+    allow: Prefixes = None,
 ) -> Dataset:
     """Open the latest version of a dataset, or the given one. Later commits do not change it."""
     version = None if version is None else whole_number(version, "version")
-    return Dataset(Index.open(Location.parse(url, storage_options), version))
+    return Dataset(Index.open(Location.parse(url, storage_options).allowing(allow), version))
 
 
 class Dataset:

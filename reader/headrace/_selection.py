@@ -26,7 +26,7 @@ from headrace._query.explain import explain, why_empty
 from headrace._query.plan import Plan, Request
 from headrace._query.statistics import cell_statistics
 from headrace._query.table import window_table
-from headrace._storage.location import Location
+from headrace._storage.location import Location, Prefixes
 from headrace._units import whole_number
 
 if TYPE_CHECKING:
@@ -147,6 +147,7 @@ def load_selection(
     *,
     dataset: str | os.PathLike[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    allow: Prefixes = None,
 ) -> Selection:
     """A saved selection, without planning again. `dataset` says where its dataset has moved to."""
     file = Location.parse(path, storage_options)
@@ -167,7 +168,7 @@ def load_selection(
         )
     except (ValueError, KeyError, TypeError):
         raise HeadraceError(f"{file} is not a saved selection, or is damaged.") from None
-    index = Index.open(location, version)
+    index = Index.open(location.allowing(allow), version)
     if index.manifest.id != saved.get("id"):
         raise HeadraceError(f"{file} was saved from another dataset than the one at {location}.")
     return Selection(Plan(index, request, verdicts))

@@ -71,6 +71,8 @@ class Manifest:
     coordinates: dict[str, Coordinate]
     segments: tuple[Segment, ...]
     attrs: dict[str, Any] = field(default_factory=dict)
+    # By the name in a block row's `store`: the URL that its `key` is relative to.
+    stores: dict[str, str] = field(default_factory=dict)
 
     @property
     def data_variables(self) -> tuple[str, ...]:
@@ -110,6 +112,7 @@ class Manifest:
                 },
                 "segments": [[segment.id, segment.length] for segment in self.segments],
                 "attrs": self.attrs,
+                "stores": self.stores,
             }
         )
 
@@ -137,6 +140,7 @@ class Manifest:
             },
             segments=tuple(Segment(*found) for found in fields["segments"]),
             attrs=fields["attrs"],
+            stores=fields["stores"],
         )
 
 

@@ -15,7 +15,6 @@ from headrace._arrays import Array, expand_ranges, offsets, run_starts
 from headrace._errors import StorageError
 from headrace._format.manifest import Manifest, Variable
 from headrace._format.schema import (
-    BLOCK_LEVEL,
     COUNT_COLUMNS,
     FANOUT,
     FANOUT_BITS,
@@ -38,7 +37,7 @@ _INTEGER_FIELDS = (
 )
 _FLOAT_FIELDS = ("min", "max", "sum", "m2")
 # Held as numbers into `Index.texts`; 0 is NULL.
-_TEXT_FIELDS = ("key", "encoding")
+_TEXT_FIELDS = ("store", "key", "etag", "encoding")
 _FIRST_NODE = np.array([[0, 1]])
 
 
@@ -174,11 +173,6 @@ class Index:
             positions = np.array([self.manifest.segment_positions[id] for id in segments.tolist()])
             nodes["start"][:, axis] += positions[inverse]
             nodes["stop"][:, axis] += positions[inverse]
-        if nodes["level"][0] == BLOCK_LEVEL and table["store"].null_count < len(table):
-            raise StorageError(
-                f"{self.location} keeps blocks of {variable.name!r} in another store, which "
-                "this Headrace does not read."
-            )
         return nodes
 
     def _text_number(self, text: str) -> int:

@@ -140,6 +140,11 @@ class Blocks:
 def _requests(found: Overlaps) -> tuple[list[Request], Array, Array]:
     """The requests for some blocks, and each block's request and part."""
     nodes, texts = found.nodes, found.lookup.index.texts
+    if nodes["store"].any():
+        raise StorageError(
+            f"{found.lookup.index.location} keeps blocks of {found.variable.name!r} in another "
+            "store, which this Headrace does not read."
+        )
     stored = np.flatnonzero(nodes["key"])
     stored = stored[np.lexsort((nodes["offset"][stored], nodes["key"][stored]))]
     rows = nodes.take(stored)

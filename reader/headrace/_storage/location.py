@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 import re
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from headrace._errors import HeadraceError, StorageError, require
 from headrace._storage.options import GcsOptions, S3Options
+
+Prefixes: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)(?:://|::)", re.IGNORECASE)
 _SAME_PROTOCOL = {"s3a": "s3", "gcs": "gs", "local": "file"}
@@ -51,6 +53,8 @@ class Location:
     url: str
     protocol: str
     options: dict[str, Any] = field(default_factory=dict, compare=False)
+    # Of a dataset: the prefixes outside it under which its references may be followed.
+    allow: tuple[str, ...] = field(default=(), compare=False)
 
     @staticmethod
     def parse(url: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Location:
@@ -68,6 +72,10 @@ class Location:
         )
         location.cloud()
         return location
+
+    def allowing(self, prefixes: Prefixes) -> Location:
+        listed = [prefixes] if isinstance(prefixes, str | os.PathLike) else prefixes or ()
+        return replace(self, allow=tuple(Location.parse(prefix).url for prefix in listed))
 
     def __truediv__(self, name: str) -> Location:
         base, mark, query = (

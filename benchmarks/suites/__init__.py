@@ -1,0 +1,1 @@
+"""Each module here has `WORKLOADS`: functions of a `Runner`, by name."""
