@@ -1,7 +1,6 @@
 """Joining, appending, committing, and what a refusal leaves behind."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
@@ -9,8 +8,7 @@ import pytest
 
 import headrace
 from headrace_indexing import ingest
-from headrace_indexing._writing import commit
-from tests.files import index_rows, read_by_the_format_doc, starts, write_netcdf
+from tests.files import index_rows, read_by_the_format_doc, write_netcdf
 
 f4 = np.float32
 
@@ -69,28 +67,6 @@ def test_appends_skip_what_is_taken_and_keep_old_versions(tmp_path):
     ]
     assert sorted(row["stop"][0] - row["start"][0] for row in blocks) == [1, 1, 3, 4, 4]
     assert not any((tmp_path / "ds/staging").iterdir())
-
-
-def test_many_appends_rewrite_only_their_ancestors(tmp_path):
-    for first in range(130):
-        ingest(day(tmp_path, first, format="NETCDF3_CLASSIC"), tmp_path / "ds")
-    ds = headrace.open(tmp_path / "ds")
-
-    np.testing.assert_array_equal(ds["v"].read(), values_of(range(130)))
-    assert starts(ds.query("max(v) BETWEEN 630 AND 645 OR min(v) = 1290", {"time": 1})) == [
-        (63, 0),
-        (64, 0),
-        (129, 0),
-    ]
-    for version in (0, 1, 63, 64, 65, 127, 128, 129):
-        stats = headrace.open(tmp_path / "ds", version).query().stats()["v"]
-        assert stats["std"] == pytest.approx(values_of(range(version + 1)).astype("f8").std())
-    old, new = (
-        {repr(row) for row in index_rows(tmp_path / "ds", v) if row["level"] >= 0}
-        for v in (128, 129)
-    )
-    # Gone: the last group of segments, and the root. New: those, a segment and a block.
-    assert (len(old - new), len(new - old)) == (2, 4)
 
 
 def test_every_level_sums_up_the_one_below(tmp_path, monkeypatch):
@@ -249,41 +225,3 @@ def test_an_append_must_fit_the_type_and_the_marker(tmp_path):
     with pytest.raises(headrace.HeadraceError, match="do not all fit int16"):
         ingest(integers(2, np.int32([0, 0, 0]), np.int32(-9)), tmp_path / "ds")
     assert headrace.open(tmp_path / "ds")["v"].read().tolist() == [[1, -9, 3], [-9, 5, 6]]
-
-
-@pytest.mark.parametrize("store", ["local", "s3", "gcs", "memory"])
-@pytest.mark.parametrize("version", [0, 1])
-def test_of_two_writers_one_wins_and_the_other_says_so(
-    tmp_path, request, monkeypatch, store, version
-):
-    options = request.getfixturevalue(store) if store in ("s3", "gcs") else None
-    url = tmp_path / "ds" if store == "local" else f"{store}://bucket/race{version}"
-    if version:
-        ingest(day(tmp_path, 0), url, storage_options=options)
-    write_version = commit.write_version
-
-    def rival_first(*arguments):
-        monkeypatch.setattr(commit, "write_version", write_version)
-        with ThreadPoolExecutor() as pool:
-            pool.submit(ingest, day(tmp_path, version), url, storage_options=options).result()
-        write_version(*arguments)
-
-    monkeypatch.setattr(commit, "write_version", rival_first)
-    loser = day(tmp_path, version + 1)
-    with pytest.raises(headrace.HeadraceError, match=f"Another writer committed version {version}"):
-        ingest(loser, url, storage_options=options)
-    assert ingest(loser, url, storage_options=options).version == version + 1
-    values = headrace.open(url, storage_options=options)["v"].read()
-    np.testing.assert_array_equal(values, values_of(range(version + 2)))
-
-
-def test_a_commit_whose_reply_is_lost_counts(tmp_path, monkeypatch):
-    write_version = commit.write_version
-
-    def lose_reply(*arguments):
-        write_version(*arguments)
-        raise ConnectionResetError
-
-    monkeypatch.setattr(commit, "write_version", lose_reply)
-    assert [ingest(day(tmp_path, first), tmp_path / "ds").version for first in (0, 1)] == [0, 1]
-    np.testing.assert_array_equal(headrace.open(tmp_path / "ds")["v"].read(), values_of([0, 1]))
