@@ -72,10 +72,10 @@ def write_zarr(source, target, steps=SHARD[0], shard=True, scheduler="threads"):
         ds.to_zarr(target, mode="w", zarr_format=3, encoding={"v": encoding}, consolidated=True)
 
 
-def write_headrace(source, target):
+def write_headrace(source, target, **options):
     from headrace_indexing import ingest
 
-    ingest(source, target, block=dict(zip(DIMS, BLOCK, strict=True)))
+    ingest(source, target, block=dict(zip(DIMS, BLOCK, strict=True)), **options)
 
 
 def prepare():
@@ -83,8 +83,7 @@ def prepare():
 
     if (FOLDER / "ready").exists():
         return
-    shutil.rmtree(FOLDER, ignore_errors=True)
-    FOLDER.mkdir()
+    FOLDER.mkdir(exist_ok=True)
     for name, steps in SOURCES.items():
         print(f"Writing {name}.nc, {steps * STEP_BYTES / 1e9:.1f} GB", file=sys.stderr)
         with netCDF4.Dataset(FOLDER / f"{name}.nc", "w") as file:
@@ -95,6 +94,7 @@ def prepare():
                 variable[time] = step(time)
     write_zarr(FOLDER / "full.nc", FOLDER / "full.zarr")
     for name in ("tenth", "full"):
+        shutil.rmtree(FOLDER / name, ignore_errors=True)
         write_headrace(FOLDER / f"{name}.nc", FOLDER / name)
     (FOLDER / "ready").touch()
 

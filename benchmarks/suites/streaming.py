@@ -184,8 +184,16 @@ def ingest(run):
         {"steps": 16, "shard": True, "scheduler": "processes"},
     ]
     best = max(sweep, key=lambda tried: writing("dask", **tried))
-    rates = run.paired(ours=partial(writing, "headrace"), dask=partial(writing, "dask", **best))
-    run.ratio("Ingest, with statistics", rates["ours"], rates["dask"], "xarray + dask, without", 2)
+    rates = run.paired(
+        blocks=partial(writing, "headrace", tile=False, histograms=False),
+        tiles=partial(writing, "headrace", histograms=False),
+        everything=partial(writing, "headrace"),
+        dask=partial(writing, "dask", **best),
+    )
+    peer = "xarray + dask, without"
+    run.ratio("Ingest, with block statistics", rates["blocks"], rates["dask"], peer, 2)
+    run.ratio("with tiles too", rates["tiles"], rates["dask"], peer)
+    run.ratio("with tiles and histograms, the default", rates["everything"], rates["dask"], peer)
 
 
 def memory(run):

@@ -33,6 +33,15 @@ def ingest(
     nodata: Annotated[
         str | None, typer.Option(metavar="NUMBER", help="The stored value of missing cells.")
     ] = None,
+    tile: Annotated[
+        str | None,
+        typer.Option(metavar="DIM=N,...", help="Parts of a block with statistics, or 'none'."),
+    ] = None,
+    classes: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A class layer with many classes; repeat for more."),
+    ] = None,
+    histograms: Annotated[bool, typer.Option(help="Keep a histogram in each index row.")] = True,
     engine: Annotated[str, typer.Option(help="'local' or 'spark'.")] = "local",
     as_json: JsonOption = False,
     storage_option: StorageOption = None,
@@ -50,6 +59,9 @@ def ingest(
         engine=engine,
         storage_options=pairs(storage_option, "--storage-option"),
         nodata=None if nodata is None else _number(nodata),
+        tile=False if tile == "none" else lengths(tile, "--tile"),
+        classes=classes,
+        histograms=histograms,
     )
     if as_json:
         print(json.dumps(asdict(result), indent=2))

@@ -11,6 +11,7 @@ from headrace._index.tree import Index
 from headrace._storage.delta_log import load_snapshot
 from headrace._storage.location import Location
 from headrace_indexing._engines import Engine
+from headrace_indexing._planning.detail import Detail
 from headrace_indexing._planning.joining import Frame, in_order
 from headrace_indexing._planning.manifests import THE_DATASET, next_manifest
 from headrace_indexing._planning.tasks import plan_tasks
@@ -63,12 +64,13 @@ def grow(
     layouts: Sequence[FileLayout],
     along: str,
     block: Mapping[str, int],
+    detail: Detail,
 ) -> tuple[Manifest, int, list[FileLayout]]:
     """Returns the new manifest, its version, and the layouts in their order."""
     before = base.manifest if base else None
     frame = Frame(THE_DATASET, before.sizes, before.coordinates) if before else None
     layouts = in_order(layouts, along, frame)
-    manifest = next_manifest(before, layouts, along, block)
+    manifest = detail.applied(next_manifest(before, layouts, along, block), before)
     segment_rows = workers.stage(plan_tasks(dataset, job.id, manifest, layouts), job.staging)
     records = [
         {"url": str(found.file), "identity": found.file.identity, "steps": found.sizes[along]}

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from headrace._errors import HeadraceError, HeadraceWarning, SourceError
 from headrace._format.manifest import Manifest
@@ -16,6 +16,7 @@ from headrace._storage.location import Location, by_protocol, protocol_of
 from headrace._units import whole_number
 from headrace_indexing._engines import Engine, make_engine
 from headrace_indexing._growing import existing, grow, not_yet_taken
+from headrace_indexing._planning.detail import Detail
 from headrace_indexing._planning.joining import choose_along
 from headrace_indexing._sources.files import SourceFile, find_sources
 from headrace_indexing._sources.layout import FileLayout, Wanted, describe
@@ -49,6 +50,9 @@ def ingest(
     storage_options: Mapping[str, Any] | None = None,
     *,
     nodata: float | None = None,
+    tile: Mapping[str, int] | Literal[False] | None = None,
+    classes: str | Sequence[str] | None = None,
+    histograms: bool = True,
 ) -> IngestResult:
     """Copy NetCDF, HDF5 or Zarr sources into a dataset, as its first version or as an append.
 
@@ -62,6 +66,7 @@ def ingest(
     if not isinstance(block or {}, Mapping):
         raise HeadraceError("`block` maps dimensions to lengths, as in {'time': 4}.")
     lengths = {dim: whole_number(n, f"block[{dim!r}]", least=1) for dim, n in (block or {}).items()}
+    detail = Detail.parse(tile, classes, histograms)
     names = [variables] if isinstance(variables, str) else list(variables or ()) or None
     remote = [found for found in map(protocol_of, [dataset, *urls]) if found != "file"]
     options = by_protocol(storage_options, remote[0] if remote else "file")
@@ -84,7 +89,7 @@ def ingest(
         assert wanted.along is not None
         layouts = _describe_all(workers, files, wanted)
         manifest, version, layouts = grow(
-            job, workers, target, base, layouts, wanted.along, lengths
+            job, workers, target, base, layouts, wanted.along, lengths, detail
         )
     left_out = {name: why for layout in layouts for name, why in layout.left_out.items()}
     return _result(manifest, version, [str(layout.file) for layout in layouts], skipped, left_out)

@@ -34,7 +34,7 @@ def run_task(task: Task) -> pa.Table:
     rows, pack, size = [], [], 0
     for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
         values, stored, rules = _block(task, slabs, start, stop)
-        row = block_statistics(values, task.variable.nodata) | {"bytes": 0}
+        row = block_statistics(values, task.variable) | {"bytes": 0}
         if not _is_constant(row, values):
             encoding, text = _encoding(stored.dtype.str, rules)
             data = encoding.encode(stored)

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace._arrays import Array, run_starts
+from headrace._format.manifest import Variable
 from headrace._format.schema import (
     EXACT_COLUMNS,
     FANOUT_BITS,
@@ -17,11 +18,15 @@ from headrace._format.schema import (
     ROW_SCHEMA,
     SEGMENT_LEVEL,
 )
-from headrace._format.summary import SUMMARY_DTYPE, merge, summarise, valid_cells
+from headrace._format.summary import EXACT_FLOATS, SUMMARY_DTYPE, merge, summarise, valid_cells
+from headrace_indexing._writing.histograms import histogram_of, merge_histograms
+from headrace_indexing._writing.tiles import tile_statistics
 
 # Rows that agree in `node >> ROUND_BITS` give this many levels without meeting any others.
 LEVELS_IN_ROUND = 3
 ROUND_BITS = LEVELS_IN_ROUND * FANOUT_BITS
+# Squares of larger values could overflow.
+_HUGE = 1e140
 
 
 def rows_table(columns: Mapping[str, Any], count: int) -> pa.Table:
@@ -34,6 +39,8 @@ def rows_table(columns: Mapping[str, Any], count: int) -> pa.Table:
         if isinstance(values, np.ndarray) and values.ndim == 2:
             bounds = np.arange(count + 1, dtype=np.int32) * values.shape[1]
             return pa.ListArray.from_arrays(bounds, values.ravel(), field.type)
+        if values is None:
+            return pa.nulls(count, field.type)
         values = values if isinstance(values, list | np.ndarray) else [values] * count
         return pa.array(
             values, field.type, mask=_nans(values) if field.type == pa.float64() else None
@@ -48,8 +55,8 @@ def _nans(values: Any) -> Array | None:
     return np.isnan(numbers) if numbers.dtype.kind == "f" else None
 
 
-def block_statistics(values: Array, nodata: int | None) -> dict[str, Any]:
-    cells = valid_cells(values, nodata)
+def block_statistics(values: Array, variable: Variable) -> dict[str, Any]:
+    cells = valid_cells(values, variable.nodata)
     summary = summarise(cells)
     one_signed = summary.min > 0 or summary.max < 0
     row: dict[str, Any] = summary._asdict()
@@ -57,6 +64,16 @@ def block_statistics(values: Array, nodata: int | None) -> dict[str, Any]:
     row["nonzero"] = cells.size if one_signed else np.count_nonzero(cells != 0)
     if cells.dtype.kind != "f":
         row |= _exact_statistics(cells)
+    has_infinities = summary.pos_inf or summary.neg_inf
+    finite = cells[np.isfinite(cells)] if has_infinities else cells
+    largest = np.abs(finite).max(initial=0) if has_infinities else max(-summary.min, summary.max)
+    if float(largest) >= (_HUGE if cells.dtype.kind == "f" else EXACT_FLOATS):
+        return row
+    if variable.classes:
+        row |= histogram_of(finite, variable.classes)
+    is_uniform = not cells.size or (summary.min == summary.max and not row["missing"])
+    if variable.tile and not has_infinities and not is_uniform:
+        row |= tile_statistics(values, variable, row)
     return row
 
 
@@ -120,6 +137,7 @@ def parents_of(rows: pa.Table, starts: Array, stops: Array) -> dict[str, Any]:
             for name in ("missing", "nonzero", "blocks", "bytes")
         },
         **dict(zip(EXACT_COLUMNS, exact.columns, strict=True)),
+        **merge_histograms(rows, firsts),
     }
 
 

@@ -30,6 +30,10 @@ class Variable:
     is_coordinate: bool = False
     # Of a static variable's values, so that later files can be checked against it.
     digest: str | None = None
+    # The shape of the parts of a block that have statistics of their own.
+    tile: tuple[int, ...] | None = None
+    # A block with at most this many distinct values has an exact histogram. 0: no histograms.
+    classes: int = 0
 
     @cached_property
     def fill(self) -> float:
@@ -128,12 +132,7 @@ class Manifest:
             id=fields["id"],
             sizes=fields["sizes"],
             along=fields["along"],
-            variables={
-                found["name"]: Variable(
-                    **{**found, "dims": tuple(found["dims"]), "block": tuple(found["block"])}
-                )
-                for found in fields["variables"]
-            },
+            variables={found["name"]: _variable(**found) for found in fields["variables"]},
             coordinates={
                 name: Coordinate(**{**found, "values": _unpack(found["values"])})
                 for name, found in fields["coordinates"].items()
@@ -151,6 +150,12 @@ def time_coordinate(coordinates: Mapping[str, Coordinate], dim: str) -> str | No
         if found.dim == dim and found.calendar and is_main:
             return name
     return None
+
+
+def _variable(**fields: Any) -> Variable:
+    for name in ("dims", "block", "tile"):
+        fields[name] = None if fields[name] is None else tuple(fields[name])
+    return Variable(**fields)
 
 
 def _pack(values: Array) -> dict[str, Any]:

@@ -23,6 +23,14 @@ SEGMENT_LEVEL = 16
 KEY_COLUMNS = ("level", "tree", "node")
 COUNT_COLUMNS = ("valid", "missing", "nonzero", "pos_inf", "neg_inf", "blocks", "bytes")
 EXACT_COLUMNS = ("int_min", "int_max", "int_sum", "int_squares")
+HISTOGRAM_COLUMNS = ("bin_width", "bins", "bin_counts")
+TILE_COLUMNS = tuple(
+    f"tile_{name}" for name in ("valid", "nonzero", "min", "max", "sum", "m2", "counts")
+)
+# The most distinct values in an exact histogram.
+MOST_CLASSES = 4096
+
+_LONGS, _DOUBLES = (pa.list_(pa.field("element", item)) for item in (pa.int64(), pa.float64()))
 
 ROW_SCHEMA = pa.schema(
     [
@@ -31,8 +39,8 @@ ROW_SCHEMA = pa.schema(
         ("node", pa.int64()),
         ("variable", pa.string()),
         ("segment", pa.int64()),
-        ("start", pa.list_(pa.field("element", pa.int64()))),
-        ("stop", pa.list_(pa.field("element", pa.int64()))),
+        ("start", _LONGS),
+        ("stop", _LONGS),
         ("child_tree", pa.int64()),
         ("child_level", pa.int32()),
         *((name, pa.int64()) for name in COUNT_COLUMNS),
@@ -45,6 +53,9 @@ ROW_SCHEMA = pa.schema(
         ("etag", pa.string()),
         ("encoding", pa.string()),
         ("document", pa.string()),
+        # These come last, so that a row group can be fetched without them.
+        *zip(HISTOGRAM_COLUMNS, [pa.float64(), _DOUBLES, _LONGS], strict=True),
+        *zip(TILE_COLUMNS, [_LONGS, _LONGS, *[_DOUBLES] * 4, _LONGS], strict=True),
     ]
 )
 

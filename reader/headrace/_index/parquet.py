@@ -15,7 +15,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from headrace._arrays import Array, run_starts
-from headrace._format.schema import EXACT_COLUMNS, INDEX_FOLDER, KEY_COLUMNS, ROW_SCHEMA
+from headrace._format.schema import (
+    EXACT_COLUMNS,
+    HISTOGRAM_COLUMNS,
+    INDEX_FOLDER,
+    KEY_COLUMNS,
+    ROW_SCHEMA,
+    TILE_COLUMNS,
+)
 from headrace._storage.delta_log import Snapshot
 from headrace._storage.fetcher import Fetcher
 from headrace._storage.read import Read
@@ -24,7 +31,9 @@ from headrace._units import KIB, MIB
 # A file up to this size is fetched whole; of a larger one, this much brings the footer.
 _TAIL_BYTES = 256 * KIB
 _CACHE_BYTES = 48 * MIB
-_PLANNING_SCHEMA = pa.schema(f for f in ROW_SCHEMA if f.name not in (*EXACT_COLUMNS, "variable"))
+_NOT_FOR_PLANNING = (*EXACT_COLUMNS, *HISTOGRAM_COLUMNS, *TILE_COLUMNS, "variable")
+_PLANNING_COLUMNS = tuple(name for name in ROW_SCHEMA.names if name not in _NOT_FOR_PLANNING)
+_GROUP_BITS = 24
 _INT64 = np.iinfo(np.int64)
 
 
@@ -33,8 +42,9 @@ class _Footer:
     metadata: Any
     size: int
     tail: Array
-    # For each row group: its byte range, and the bounds of its key columns.
-    spans: list[tuple[int, int]]
+    # The top-level name of each of the file's columns.
+    names: list[str]
+    # For each row group, the bounds of its key columns.
     lows: Array
     highs: Array
 
@@ -42,11 +52,20 @@ class _Footer:
     def nbytes(self) -> int:
         return len(self.tail) + 10 * int(self.metadata.serialized_size)
 
+    def span(self, group: int, columns: Sequence[str]) -> tuple[int, int]:
+        """The byte range that holds some columns of a row group."""
+        numbers = [number for number, name in enumerate(self.names) if name in columns]
+        first, last = map(self.metadata.row_group(group).column, (numbers[0], numbers[-1]))
+        return _chunk_start(first), _chunk_start(last) + last.total_compressed_size
+
 
 class RowGroup:
     """A decoded row group, split by level and tree."""
 
-    def __init__(self, table: pa.Table) -> None:
+    def __init__(self, table: pa.Table, number: int) -> None:
+        # With these, `IndexFiles.columns` finds the rest of a row.
+        table = table.append_column("group", pa.array(np.full(len(table), number)))
+        table = table.append_column("row", pa.array(np.arange(len(table))))
         keys = [np.asarray(table[name]) for name in KEY_COLUMNS]
         order = np.lexsort(keys[::-1])
         if np.any(np.diff(order) != 1):
@@ -83,8 +102,21 @@ class IndexFiles:
             ]
             for rows, found in zip(wanted, files, strict=True)
         ]
-        groups = self._groups(fetcher, footers, {place for found in places for place in found})
-        return [[groups[place] for place in found] for found in places]
+        every = {place for found in places for place in found}
+        groups = self._groups(fetcher, footers, every, _PLANNING_COLUMNS)
+        return [[groups[*place, _PLANNING_COLUMNS] for place in found] for found in places]
+
+    def columns(self, fetcher: Fetcher, nodes: Array, names: tuple[str, ...]) -> pa.Table:
+        """More columns of the rows that some nodes came from."""
+        numbers, inverse = np.unique(nodes["group"], return_inverse=True)
+        places = [divmod(number, 1 << _GROUP_BITS) for number in numbers.tolist()]
+        footers = self._footers(fetcher, {file for file, _ in places})
+        groups = self._groups(fetcher, footers, set(places), names)
+        order = np.argsort(inverse, kind="stable")
+        rows = np.split(nodes["row"][order], run_starts(inverse[order])[1:])
+        parts = [groups[*place, names].take(at) for place, at in zip(places, rows, strict=False)]
+        empty = ROW_SCHEMA.empty_table().select(names)
+        return pa.concat_tables([empty, *parts]).take(np.argsort(order))
 
     def whole_files(self, fetcher: Fetcher, files: Iterable[int]) -> list[pa.Table]:
         """Every column of some small files, for writers."""
@@ -109,22 +141,27 @@ class IndexFiles:
         return found
 
     def _groups(
-        self, fetcher: Fetcher, footers: dict[int, _Footer], places: set[tuple[int, int]]
-    ) -> dict[tuple[int, int], RowGroup]:
-        found = self._cached(places)
+        self,
+        fetcher: Fetcher,
+        footers: dict[int, _Footer],
+        places: set[tuple[int, int]],
+        columns: tuple[str, ...],
+    ) -> dict[Any, Any]:
+        """By (file, group, columns): a `RowGroup` for the planning columns, or else a table."""
+        wanted = {(*place, columns) for place in places}
+        found = self._cached(wanted)
         loaded, reads = {}, {}
-        for file, group in sorted(places - found.keys()):
-            footer = footers[file]
-            start, stop = footer.spans[group]
+        for name in sorted(wanted - found.keys()):
+            file, footer = name[0], footers[name[0]]
+            start, stop = footer.span(*name[1:])
             tail_start = footer.size - len(footer.tail)
             if start >= tail_start:
                 try:
-                    loaded[file, group] = _row_group(footer, group, tail_start, [footer.tail])
+                    loaded[name] = _row_group(footer, *name, tail_start, [footer.tail])
                     continue
                 except (OSError, pa.ArrowException):
                     pass  # Damaged on the way; the fetcher tries again and reports.
-            parse = partial(_row_group, footer, group, start)
-            reads[file, group] = self._read(file, start, stop, parse)
+            reads[name] = self._read(file, start, stop, partial(_row_group, footer, *name, start))
         loaded.update(zip(reads, fetcher.fetch(reads.values()), strict=True))
         return found | self._store(loaded)
 
@@ -166,29 +203,36 @@ def _footer(size: int, buffers: list[Array]) -> _Footer | int:
     if length > len(tail):
         return length
     metadata = pq.read_metadata(pa.BufferReader(tail[-length:]))
-    leaves = [metadata.schema.column(number).path for number in range(metadata.num_columns)]
-    spans = []
+    names = [metadata.schema.column(n).path.partition(".")[0] for n in range(metadata.num_columns)]
     lows = np.full((metadata.num_row_groups, len(KEY_COLUMNS)), _INT64.min)
     highs = np.full_like(lows, _INT64.max)
     for number in range(metadata.num_row_groups):
         group = metadata.row_group(number)
-        first, last = group.column(0), group.column(len(leaves) - 1)
-        spans.append((_chunk_start(first), _chunk_start(last) + last.total_compressed_size))
         for at, name in enumerate(KEY_COLUMNS):
-            statistics = group.column(leaves.index(name)).statistics
+            statistics = group.column(names.index(name)).statistics
             if statistics is not None and statistics.has_min_max:
                 lows[number, at], highs[number, at] = statistics.min, statistics.max
-    return _Footer(metadata, size, tail, spans, lows, highs)
+    return _Footer(metadata, size, tail, names, lows, highs)
 
 
 def _chunk_start(chunk: Any) -> int:
     return int(chunk.dictionary_page_offset or chunk.data_page_offset)
 
 
-def _row_group(footer: _Footer, group: int, start: int, buffers: list[Array]) -> RowGroup:
-    file = _open(_Excerpt(buffers[0], start, footer.size), footer.metadata)
-    table = file.read_row_group(group, _PLANNING_SCHEMA.names, use_threads=False)
-    rows = RowGroup(table if table.schema == _PLANNING_SCHEMA else table.cast(_PLANNING_SCHEMA))
+def _row_group(
+    footer: _Footer,
+    file: int,
+    group: int,
+    columns: tuple[str, ...],
+    start: int,
+    buffers: list[Array],
+) -> RowGroup | pa.Table:
+    source = _open(_Excerpt(buffers[0], start, footer.size), footer.metadata)
+    rows = source.read_row_group(group, columns, use_threads=False)
+    schema = pa.schema(map(ROW_SCHEMA.field, columns))
+    rows = rows if rows.schema == schema else rows.cast(schema)
+    if columns == _PLANNING_COLUMNS:
+        rows = RowGroup(rows, file << _GROUP_BITS | group)
     # Arrow would keep its scratch memory, separately for each thread that has parsed.
     pa.default_memory_pool().release_unused()
     return rows

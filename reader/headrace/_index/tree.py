@@ -34,6 +34,8 @@ _INTEGER_FIELDS = (
     *COUNT_COLUMNS,
     "offset",
     "checksum",
+    "group",
+    "row",
 )
 _FLOAT_FIELDS = ("min", "max", "sum", "m2")
 # Held as numbers into `Index.texts`; 0 is NULL.
@@ -49,6 +51,8 @@ def node_dtype(rank: int) -> np.dtype[Any]:
             ("start", np.int64, (rank,)),
             ("stop", np.int64, (rank,)),
             *((name, np.int64) for name in (*_INTEGER_FIELDS, *_TEXT_FIELDS)),
+            # Which of its block's tiles a node is, if it is one.
+            ("tile", np.int64),
             *((name, np.float64) for name in _FLOAT_FIELDS),
         ]
     )
@@ -152,7 +156,7 @@ class Index:
 
     def _convert(self, table: pa.Table, tree: int, variable: Variable) -> Array:
         rank = len(variable.dims)
-        nodes = np.empty(len(table), node_dtype(rank))
+        nodes = np.zeros(len(table), node_dtype(rank))
         for name in _INTEGER_FIELDS:
             nodes[name] = np.asarray(table[name].fill_null(0))
         for name in _FLOAT_FIELDS:
