@@ -2,25 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+import pyarrow as pa
 
 from headrace._errors import HeadraceError, SourceError
-from headrace._format.manifest import Manifest
+from headrace._format.manifest import Manifest, Segment
 from headrace._format.schema import INDEX_FOLDER, PACKS_FOLDER, STAGING_FOLDER
 from headrace._index.tree import Index
+from headrace._index.versions import MAIN
 from headrace._storage.delta_log import load_snapshot
 from headrace._storage.location import Location
-from headrace_indexing._engines import Engine
+from headrace_indexing._editing.placing import Arrival, Incoming, Placement
+from headrace_indexing._editing.splicing import Piece, Splicer, trees_of
+from headrace_indexing._engines import Engine, Work
 from headrace_indexing._planning.detail import Detail
 from headrace_indexing._planning.joining import Frame, in_order
 from headrace_indexing._planning.manifests import THE_DATASET, next_manifest
 from headrace_indexing._planning.tasks import plan_tasks
-from headrace_indexing._sources.files import SourceFile
 from headrace_indexing._sources.layout import FileLayout
-from headrace_indexing._writing.commit import Job, sources_taken
+from headrace_indexing._writing.commit import Change, ConflictError, Job
+from headrace_indexing._writing.packs import run_task
+from headrace_indexing._writing.records import sources_taken
+
+__all__ = ["Arrival", "Piece", "add_steps", "existing", "grow", "not_yet_taken"]
+
+# A log entry lists this many. `diff` has them all.
+_SOURCES_IN_LOG = 100
 
 
-def existing(dataset: Location) -> Index | None:
+class _Identified(Protocol):
+    @property
+    def identity(self) -> str: ...
+
+
+File = TypeVar("File", bound=_Identified)
+
+
+def existing(dataset: Location, branch: str | None = None) -> Index | None:
     """The dataset's latest version, or None if a new one may be made there."""
     if dataset.protocol in ("http", "https"):
         raise HeadraceError(f"Cannot write to {dataset}: HTTP is for reading only.")
@@ -29,6 +50,8 @@ def existing(dataset: Location) -> Index | None:
         if filesystem.isfile(path):
             raise HeadraceError(f"{dataset} is a file. The last argument is the dataset's folder.")
         entries = filesystem.ls(path, detail=False) if filesystem.isdir(path) else []
+    if branch not in (None, MAIN):
+        return Index.open(dataset, branch=branch)
     if snapshot := load_snapshot(dataset / INDEX_FOLDER):
         return Index(dataset, snapshot)
     names = {entry.rstrip("/").rpartition("/")[2] for entry in entries if entry.rstrip("/") != path}
@@ -43,17 +66,101 @@ def existing(dataset: Location) -> Index | None:
 
 
 def not_yet_taken(
-    files: list[SourceFile], base: Index | None
-) -> tuple[list[SourceFile], list[str]]:
-    taken = {record["url"]: record["identity"] for record in (sources_taken(base) if base else ())}
+    files: Sequence[File],
+    base: Index | None,
+    *,
+    replace: bool = False,
+    variables: Sequence[str] | None = None,
+) -> tuple[list[File], list[str]]:
+    """The files to describe, and the URLs of the others."""
+    taken, names = sources_taken(base, map(str, files)), {n.lstrip("/") for n in variables or ()}
+    skipped = set()
     for file in files:
-        if taken.get(str(file), file.identity) != file.identity:
+        record = taken.get(str(file))
+        if record and record["identity"] != file.identity and not replace:
             raise SourceError(
-                f"{file} has changed since it was ingested, and this Headrace has no --replace. "
-                "Leave it out to keep the old values, or ingest into a new dataset."
+                f"{file} has changed since it was ingested. Pass --replace to take its new "
+                "values, or leave it out to keep the old."
             )
-    new = [file for file in files if str(file) not in taken]
-    return new, [str(file) for file in files if str(file) in taken]
+        if (
+            record
+            and record["identity"] == file.identity
+            and names <= {*record.get("variables", names)}
+        ):
+            skipped.add(str(file))
+    if replace and len(skipped) < len(files):
+        # Steps are replaced whole, so a new tile needs the tiles around it.
+        skipped = {url for url in skipped if not taken[url].get("is_tile")}
+    new = [file for file in files if str(file) not in skipped]
+    return new, [str(file) for file in files if str(file) in skipped]
+
+
+def add_steps(
+    job: Job,
+    workers: Engine,
+    proposed: Manifest,
+    variables: Sequence[str],
+    sources: Sequence[Arrival],
+    plan: Callable[[Piece], Sequence[Any]],
+    *,
+    replace: bool = False,
+    dry_run: bool = False,
+    chunk_steps: int = 1,
+) -> tuple[Manifest, int]:
+    """Store and commit the steps that `proposed` has after the dataset's own, each in its place.
+
+    `chunk_steps` is the length of the sources' chunks, which a segment is not made shorter than.
+    Returns the manifest and its version. A dry run returns the version that it would follow.
+    """
+    seen = job.base.manifest if job.base else None
+    incoming = Incoming(seen, proposed, variables, sources, replace)
+    placement = Placement(job.base, incoming)
+    pieces = placement.plan(chunk_steps)
+    work = [
+        Work(
+            partial(run_task, t),
+            t.segment,
+            t.tree,
+            t.top_level,
+            t.block_count,
+            t.raw_bytes,
+            t.identity,
+        )
+        for piece in pieces
+        if piece.variables
+        for t in plan(piece)
+    ]
+    manifest = placement.manifest
+    if dry_run:
+        return manifest, job.base.snapshot.version if job.base else -1
+
+    rows = job.stage(workers, work)
+    segments = [
+        Segment(piece.segment, piece.stop - piece.start) for piece in pieces if piece.segment
+    ]
+    staged = trees_of(job.staged()[0], segments, rows) if work else {}
+    splicer = Splicer(job, workers, staged)
+
+    def change_of(base: Index | None) -> Change | None:
+        nonlocal manifest
+        try:
+            now = placement if base is job.base else Placement(base, incoming)
+            manifest = now.manifest
+            if not now.has_news:
+                return None
+            parts = now.parts(pieces)
+        except SourceError as error:
+            raise ConflictError(
+                f"Another writer changed {job.dataset} first, so nothing was added. {error}"
+            ) from None
+        manifest, trees = splicer.splice(base, manifest, parts)
+        static = [staged[None, name].row for name in now.static_variables]
+        records = now.records(job.id)
+        summary = {"sources": list(records)[:_SOURCES_IN_LOG], "source_count": len(records)}
+        return Change(manifest, pa.concat_tables([trees, *static]), records, summary=summary)
+
+    version = job.commit(change_of, workers)
+    return manifest, version
 
 
 def grow(
@@ -71,9 +178,10 @@ def grow(
     frame = Frame(THE_DATASET, before.sizes, before.coordinates) if before else None
     layouts = in_order(layouts, along, frame)
     manifest = detail.applied(next_manifest(before, layouts, along, block), before)
-    segment_rows = workers.stage(plan_tasks(dataset, job.id, manifest, layouts), job.staging)
-    records = [
-        {"url": str(found.file), "identity": found.file.identity, "steps": found.sizes[along]}
-        for found in layouts
+    work = [
+        Work(partial(run_task, t), t.segment, t.tree, t.top_level, t.block_count, t.raw_bytes)
+        for t in plan_tasks(dataset, job.id, manifest, layouts)
     ]
-    return manifest, job.commit(manifest, segment_rows, records), layouts
+    records = {str(x.file): {"url": str(x.file), "identity": x.file.identity} for x in layouts}
+    change = Change(manifest, job.stage(workers, work), records)
+    return manifest, job.commit(lambda _: change), layouts

@@ -27,7 +27,10 @@ app = typer.Typer(
 )
 
 DatasetArgument = Annotated[str, typer.Argument(metavar="DATASET", help="A folder or URL.")]
-VersionOption = Annotated[int | None, typer.Option(help="The version to read (default: latest).")]
+VersionOption = Annotated[
+    str | None, typer.Option(help="A version's number, a tag or a time (default: the latest).")
+]
+BranchOption = Annotated[str | None, typer.Option(metavar="NAME", help="Default: main.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 WindowOption = Annotated[
     str | None, typer.Option(metavar="DIM=N,...", help="The window's lengths.")
@@ -72,6 +75,7 @@ def lengths(text: str | None, flag: str) -> dict[str, int]:
 def info(
     dataset: DatasetArgument,
     version: VersionOption = None,
+    branch: BranchOption = None,
     as_json: JsonOption = False,
     storage_option: StorageOption = None,
 ) -> None:
@@ -81,14 +85,13 @@ def info(
     """
     from headrace._describe import describe
 
-    found = describe(
-        headrace.open(dataset, version, pairs(storage_option, "--storage-option"))._index
-    )
+    options = pairs(storage_option, "--storage-option")
+    found = describe(headrace.open(dataset, version, options, branch=branch)._index)
     if as_json:
         print(json.dumps(found, indent=2))
         return
     print(f"{found['dataset']}, version {found['version']}, growing along {found['along']}\n")
-    _print_table(
+    print_table(
         ["dimension", "size", "first", "last"],
         [
             [dim, axis["size"], axis["first"], axis["last"]]
@@ -96,7 +99,7 @@ def info(
         ],
     )
     print()
-    _print_table(
+    print_table(
         ["variable", "dimensions", "type", "block", "min", "max", "missing", "stored"],
         [
             [
@@ -132,6 +135,7 @@ def query(
         Path | None, typer.Option(help="Write every window to a .parquet or .csv file.")
     ] = None,
     version: VersionOption = None,
+    branch: BranchOption = None,
     storage_option: StorageOption = None,
     allow: AllowOption = None,
 ) -> None:
@@ -141,7 +145,8 @@ def query(
     """
     if output is not None and output.suffix.lower() not in (".parquet", ".csv"):
         raise HeadraceError(f"--output takes a .parquet or .csv file, not {output}.")
-    opened = headrace.open(dataset, version, pairs(storage_option, "--storage-option"), allow=allow)
+    options = pairs(storage_option, "--storage-option")
+    opened = headrace.open(dataset, version, options, branch=branch, allow=allow)
     selection = opened.query(
         sql,
         lengths(window, "--window"),
@@ -157,7 +162,7 @@ def query(
         from headrace._query.table import window_table
 
         shown = window_table(selection._plan, _SHOWN_ROWS)
-        _print_table(shown.column_names, [list(row.values()) for row in shown.to_pylist()])
+        print_table(shown.column_names, [list(row.values()) for row in shown.to_pylist()])
         more = " (--output writes them all)" if len(selection) > len(shown) else ""
         print(f"{len(selection):,} windows{more}")
 
@@ -173,6 +178,7 @@ def bench(
     memory: str = "1GiB",
     seconds: Annotated[float, typer.Option(help="For each of the three measurements.")] = 5.0,
     version: VersionOption = None,
+    branch: BranchOption = None,
     as_json: JsonOption = False,
     storage_option: StorageOption = None,
     allow: AllowOption = None,
@@ -183,7 +189,8 @@ def bench(
     """
     from headrace._rates import block_window, measure
 
-    opened = headrace.open(dataset, version, pairs(storage_option, "--storage-option"), allow=allow)
+    options = pairs(storage_option, "--storage-option")
+    opened = headrace.open(dataset, version, options, branch=branch, allow=allow)
     selection = opened.query(sql, lengths(window, "--window") or block_window(opened))
     found = measure(selection.to_numpy(batch_size, shuffle=True, memory=memory), seconds)
     if as_json:
@@ -206,7 +213,7 @@ def _write_table(table: Any, path: Path) -> None:
     Location.parse(os.path.abspath(path)).write(memoryview(sink.getvalue()))
 
 
-def _print_table(header: list[str], rows: list[list[Any]]) -> None:
+def print_table(header: list[str], rows: list[list[Any]]) -> None:
     def text(value: Any) -> str:
         shown = "" if value is None else f"{value:.7g}" if isinstance(value, float) else str(value)
         # Names come from files, and must not drive the terminal.

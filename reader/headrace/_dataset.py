@@ -11,26 +11,30 @@ from headrace._arrays import Array
 from headrace._coords import Coords
 from headrace._errors import QueryError, UnknownNameError, suggest
 from headrace._index.tree import Index
+from headrace._index.versions import MAIN, Version
 from headrace._loader.ranks import once_for_all_ranks
 from headrace._query.layout import lengths_by_dimension
 from headrace._query.literals import plain_parameter
 from headrace._query.plan import Plan, Request
 from headrace._selection import Selection
 from headrace._storage.location import Location, Prefixes
-from headrace._units import whole_number
 from headrace._view import View
 
 
 def open(
     url: str | os.PathLike[str],
-    version: int | None = None,
+    version: Version = None,
     storage_options: Mapping[str, Any] | None = None,
     *,
+    branch: str | None = None,
     allow: Prefixes = None,
 ) -> Dataset:
-    """Open the latest version of a dataset, or the given one. Later commits do not change it."""
-    version = None if version is None else whole_number(version, "version")
-    return Dataset(Index.open(Location.parse(url, storage_options).allowing(allow), version))
+    """Open the latest version of a dataset, or the given one. Later commits do not change it.
+
+    `version` is a number, a tag, or a time (a `datetime` or ISO text, in UTC unless it says).
+    """
+    location = Location.parse(url, storage_options).allowing(allow)
+    return Dataset(Index.open(location, version, branch))
 
 
 class Dataset:
@@ -60,8 +64,9 @@ class Dataset:
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{dim}: {size}" for dim, size in self.sizes.items())
+        branch = "" if self._index.branch == MAIN else f" of {self._index.branch}"
         return (
-            f"<headrace.Dataset {self._index.location}, version {self.version} ({sizes}) "
+            f"<headrace.Dataset {self._index.location}, version {self.version}{branch} ({sizes}) "
             f"{', '.join(self.variables)}>"
         )
 

@@ -33,6 +33,7 @@ def describe(index: Index) -> dict[str, Any]:
             }
     return {
         "dataset": str(index.location),
+        "branch": index.branch,
         "version": index.snapshot.version,
         "along": manifest.along,
         "dimensions": {dim: _dimension(manifest, dim) for dim in manifest.sizes},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from headrace._errors import HeadraceError, require, suggest
@@ -11,10 +12,29 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from headrace._storage.location import Location
-    from headrace_indexing._planning.tasks import Task
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+class EngineError(HeadraceError):
+    """Workers were lost, which is no fault of the job."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """One task, as an engine sees it."""
+
+    # Returns block rows of one tree, by rising node. It must pickle, and may be run twice.
+    run: Callable[[], pa.Table]
+    segment: int | None
+    tree: int
+    # The level whose nodes are the children of the segment's row.
+    top_level: int
+    block_count: int
+    raw_bytes: int
+    # Equal for work that gives equal rows in another job, if it is worth keeping for one.
+    name: str | None = None
 
 
 class Engine(Protocol):
@@ -23,17 +43,18 @@ class Engine(Protocol):
     ) -> list[Result]:
         """The function's results, in order. It and the items must pickle."""
 
-    def stage(self, tasks: Sequence[Task], staging: Location) -> pa.Table:
+    def stage(self, tasks: Sequence[Work], staging: Location) -> pa.Table:
         """Run the tasks, and make a Delta table of their rows and the levels above them.
 
-        Returns the one row that sums up each tree, which is not in that table.
+        They come by rising tree and node. Returns the one row that sums up each tree, which is
+        not in that table.
         """
 
     def close(self) -> None:
         """Once this returns, no task writes any more."""
 
 
-def make_engine(name: str, dataset: Location, sources: Sequence[Location]) -> Engine:
+def make_engine(name: str, dataset: Location, sources: Sequence[Location] = ()) -> Engine:
     if name == "local":
         from headrace_indexing._engines.local import LocalEngine
 

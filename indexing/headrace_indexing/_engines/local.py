@@ -7,24 +7,23 @@ import multiprocessing
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from operator import methodcaller
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace._arrays import run_starts
-from headrace._errors import HeadraceError, require
+from headrace._errors import require
 from headrace._format.schema import ROWS_PER_FILE, SEGMENT_LEVEL
 from headrace._progress import progress
 from headrace._storage.delta_log import open_log
 from headrace._storage.location import Location
 from headrace._storage.process import core_count
 from headrace._units import MIB
-from headrace_indexing._engines import Item, Result
-from headrace_indexing._planning.tasks import Task
-from headrace_indexing._writing.packs import run_task
+from headrace_indexing._engines import EngineError, Item, Result, Work
 from headrace_indexing._writing.rows import LEVELS_IN_ROUND, ROUND_BITS, in_key_order, roll_up
-from headrace_indexing._writing.tables import DataFile, write_file, write_version
+from headrace_indexing._writing.tables import NO_ROWS, DataFile, write_file, write_version
 
 # Processes take a moment to start, and pay off from about here. Threads would share HDF5's lock.
 _BYTES_FOR_PROCESSES = 256 * MIB
@@ -49,14 +48,14 @@ class LocalEngine:
                 advance(1)
         return results
 
-    def stage(self, tasks: Sequence[Task], staging: Location) -> pa.Table:
+    def stage(self, tasks: Sequence[Work], staging: Location) -> pa.Table:
         top_levels = {task.tree: task.top_level for task in tasks}
         is_large = sum(task.raw_bytes for task in tasks) >= _BYTES_FOR_PROCESSES
         files = _Files(staging)
 
         def block_rows() -> Iterator[pa.Table]:
             with progress("Writing blocks", sum(task.block_count for task in tasks)) as advance:
-                for rows in self._in_order(run_task, tasks, is_large):
+                for rows in self._in_order(methodcaller("run"), tasks, is_large):
                     files.add(rows)
                     advance(len(rows))
                     yield rows
@@ -66,7 +65,8 @@ class LocalEngine:
         for level in range(
             LEVELS_IN_ROUND, max(top_levels.values()) + LEVELS_IN_ROUND + 1, LEVELS_IN_ROUND
         ):
-            summaries.append(pa.concat_tables(roll_up(rows, top_levels) for rows in _rounds(below)))
+            rolled = (roll_up(rows, top_levels) for rows in _rounds(below))
+            summaries.append(pa.concat_tables([NO_ROWS, *rolled]))
             below = iter([summaries[-1].filter(pc.field("level") == level)])
         rows, is_segment = (
             in_key_order(pa.concat_tables(summaries)),
@@ -100,7 +100,7 @@ class LocalEngine:
             while running:
                 yield running.popleft().result()
         except BrokenExecutor:
-            raise HeadraceError(
+            raise EngineError(
                 "A worker process died. The machine may be out of memory, or a damaged file may "
                 "have crashed its library."
             ) from None

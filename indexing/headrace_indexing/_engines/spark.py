@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
+from operator import methodcaller
 from typing import Any
 
 import pyarrow as pa
@@ -18,7 +19,7 @@ from pyspark.sql import DataFrame, functions
 from pyspark.sql.pandas.types import from_arrow_schema
 
 from headrace._arrays import ceil_div
-from headrace._errors import HeadraceError
+from headrace._errors import HeadraceError, SourceError, StorageError
 from headrace._format.schema import (
     KEY_COLUMNS,
     ROW_SCHEMA,
@@ -28,15 +29,14 @@ from headrace._format.schema import (
 )
 from headrace._progress import progress
 from headrace._storage.location import Location
-from headrace_indexing._engines import Item, Result
+from headrace_indexing._engines import EngineError, Item, Result, Work
 from headrace_indexing._engines.spark_session import hadoop_options, hadoop_url, session_for
-from headrace_indexing._planning.tasks import Task
-from headrace_indexing._writing.packs import run_task
 from headrace_indexing._writing.rows import LEVELS_IN_ROUND, ROUND_BITS, roll_up
 
 _PARTITIONS_FOR_EACH_CORE = 2
 _TASKS_IN_PARTITION = 256
-_OUR_ERROR = re.compile(r"<headrace-error ([\w+/=]+)>")
+_OUR_ERROR = re.compile(r"<headrace-error (\w+) ([\w+/=]+)>")
+_KINDS = {kind.__name__: kind for kind in (SourceError, StorageError)}
 
 
 class SparkEngine:
@@ -50,19 +50,22 @@ class SparkEngine:
     def map(
         self, function: Callable[[Item], Result], items: Sequence[Item], label: str
     ) -> list[Result]:
+        if not items:
+            return []
         with self._running(label, len(items)) as done:
             work = partial(_on_executor, function, done)
             return (
                 self._context.parallelize(items, self._partitions(len(items))).map(work).collect()
             )
 
-    def stage(self, tasks: Sequence[Task], staging: Location) -> pa.Table:
+    def stage(self, tasks: Sequence[Work], staging: Location) -> pa.Table:
         url, options = hadoop_url(staging), hadoop_options(staging)
         top_levels = {task.tree: task.top_level for task in tasks}
         blocks = sum(task.block_count for task in tasks)
 
         def append(rows: DataFrame) -> None:
-            layout = {
+            layout: dict[str, Any] = {
+                "compression": "zstd",
                 "maxRecordsPerFile": ROWS_PER_FILE,
                 "parquet.block.row.count.limit": ROWS_PER_GROUP,
             }
@@ -120,8 +123,9 @@ class SparkEngine:
                 yield done
         except Exception as error:
             if ours := _OUR_ERROR.search(str(error)):
-                raise HeadraceError(base64.b64decode(ours[1]).decode()) from None
-            raise HeadraceError(f"The Spark job failed: {self._dataset.describe(error)}") from None
+                kind = _KINDS.get(ours[1], HeadraceError)
+                raise kind(base64.b64decode(ours[2]).decode()) from None
+            raise EngineError(f"The Spark job failed: {self._dataset.describe(error)}") from None
         finally:
             finished.set()
             watcher.join()
@@ -137,7 +141,7 @@ def _on_executor(function: Callable[[Item], Result], done: Any, item: Item) -> R
     except HeadraceError as error:
         # Spark passes on only the text of a traceback.
         message = base64.b64encode(str(error).encode()).decode()
-        raise RuntimeError(f"{error} <headrace-error {message}>") from None
+        raise RuntimeError(f"{error} <headrace-error {type(error).__name__} {message}>") from None
     done.add(1)
     return result
 
@@ -145,4 +149,4 @@ def _on_executor(function: Callable[[Item], Result], done: Any, item: Item) -> R
 def _run_tasks(done: Any, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         for task in batch["task"].to_pylist():
-            yield from _on_executor(run_task, done, pickle.loads(task)).to_batches()
+            yield from _on_executor(methodcaller("run"), done, pickle.loads(task)).to_batches()

@@ -1,174 +1,225 @@
-"""The one committer: adopt a job's staged files into the index, by compare-and-swap."""
+"""The one committer: every change to a dataset becomes a version here, by compare-and-swap."""
 
 from __future__ import annotations
 
 import contextlib
-import json
+import itertools
 import os
-import uuid
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import random
+import re
+import secrets
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import pyarrow as pa
-import pyarrow.compute as pc
+import xxhash
 
 from headrace._errors import HeadraceError, StorageError
-from headrace._format.manifest import Manifest
-from headrace._format.schema import (
-    INDEX_FOLDER,
-    MANIFEST_LEVEL,
-    PACKS_FOLDER,
-    ROW_SCHEMA,
-    SOURCE_LEVEL,
-    STAGING_FOLDER,
-)
+from headrace._format.schema import INDEX_FOLDER, PACKS_FOLDER, STAGING_FOLDER
 from headrace._index.tree import Index
-from headrace._storage.delta_log import load_snapshot, open_log
-from headrace._storage.fetcher import Fetcher
+from headrace._index.versions import MAIN, table_of
+from headrace._storage.delta_log import (
+    LOG_FOLDER,
+    RECORD_KEY,
+    commit_record,
+    load_snapshot,
+    log_entry,
+    open_log,
+    record_in,
+)
 from headrace._storage.location import Location
-from headrace_indexing._writing.rows import rows_table
-from headrace_indexing._writing.spine import extend_spine
-from headrace_indexing._writing.tables import DataFile, write_file, write_version
+from headrace_indexing._engines import Engine, EngineError, Work
+from headrace_indexing._writing.leases import Lease, leases
+from headrace_indexing._writing.objects import remove, remove_folder, sizes_under
+from headrace_indexing._writing.receipts import Receipts
+from headrace_indexing._writing.revision import Change, Revision
+from headrace_indexing._writing.spine import trees_in
+from headrace_indexing._writing.tables import NO_ROWS, DataFile, write_version
 
-_COPIES_AT_ONCE = 16
+__all__ = ["JOB_ID", "Change", "ConflictError", "Job"]
+
+# What the attempts at one job share, and then what tells them apart.
+JOB_ID = re.compile(r"([0-9a-f]{16})-[0-9a-f]{16}")
+
+_MOST_REBASES = 100
+_TRIES_WITH_NO_ANSWER = 3
+_LONGEST_BACKOFF_SECONDS = 2.0
 
 
-def sources_taken(index: Index) -> list[dict[str, Any]]:
-    """The record of each file that a version holds."""
-    rows = _rows_of_files(index, index.snapshot.files_with_level(SOURCE_LEVEL))
-    documents = rows.filter(pc.field("level") == SOURCE_LEVEL)["document"]
-    return [json.loads(document) for document in documents.to_pylist()]
+class ConflictError(HeadraceError):
+    """Another writer's commit leaves no room for this one."""
 
 
 class Job:
-    """One attempt at the next version. Unless it commits, it removes all that it wrote."""
+    """One attempt at the next version. It writes nothing before it needs to.
 
-    def __init__(self, dataset: Location, base: Index | None) -> None:
-        self.id = uuid.uuid4().hex
-        self.staging = dataset / STAGING_FOLDER / self.id
-        self._dataset, self._base, self._table = dataset, base, dataset / INDEX_FOLDER
-        self._index_files: list[str] = []
-        self._may_have_landed = False
+    If it fails, it removes what it wrote, except finished tasks that are worth resuming from:
+    a later job with the same operation and `resumes` adopts those.
+    """
+
+    def __init__(
+        self,
+        dataset: Location,
+        base: Index | None,
+        operation: str = "ingest",
+        options: Mapping[str, Any] | None = None,
+        *,
+        resumes: str = "",
+        single_writer: bool = False,
+        table: str = INDEX_FOLDER,
+    ) -> None:
+        """`table` is where a first version goes. Any other follows `base` in its own."""
+        if dataset.protocol in ("http", "https"):
+            raise HeadraceError(f"Cannot write to {dataset}: HTTP is for reading only.")
+        self.dataset, self.base, self.single_writer = dataset, base, single_writer
+        self.table = base.table if base else table
+        key = xxhash.xxh3_64_hexdigest(ascii((operation, self.table, resumes)).encode())
+        self.id = f"{key}-{secrets.token_hex(8)}"
+        self._record = {"job": self.id, "operation": operation, "options": dict(options or {})}
+        self._lease = Lease(dataset, self.id, single_writer)
+        self._receipts = Receipts(dataset, key, self.id)
+        self._revision = Revision(dataset / self.table, self.id)
+        self._held = [] if base is None else [(base.table, base.snapshot.version)]
+        self._stagings: dict[str, Index | None] = {}
+        self._staged_trees: set[int] = set()
+        self._has_committed = self._may_land = False
         self._folder_existed = dataset.protocol == "file" and os.path.isdir(dataset.url)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        leftovers = [self.staging]
-        if not self._may_have_landed:
-            leftovers += [self._dataset / PACKS_FOLDER / self.id]
-            leftovers += [self._table / name for name in self._index_files]
-        for leftover in leftovers:
-            # What cannot be removed is unreferenced, and must not hide the job's own error.
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._lease.stop()
+        if self._lease.is_taken:
+            # What cannot be removed is left to vacuum, and must not hide the job's own error.
             with contextlib.suppress(Exception):
-                _remove(leftover)
-        if self._dataset.protocol == "file" and not self._may_have_landed and self._base is None:
-            folders = [f"{INDEX_FOLDER}/_delta_log", INDEX_FOLDER, PACKS_FOLDER, STAGING_FOLDER]
-            for folder in folders + [""] * (not self._folder_existed):
-                with contextlib.suppress(OSError):
-                    os.rmdir(os.path.join(self._dataset.url, folder))
+                self._clean_up(isinstance(error, StorageError | EngineError | KeyboardInterrupt))
+
+    def announce(self, **fields: Any) -> None:
+        """Tell vacuum that this job is running. It must, before the job writes anything."""
+        if fields or not self._lease.is_taken:
+            self._lease.take(**{"holds": self._held, **fields})
+
+    def hold(self, index: Index) -> None:
+        """Keep an old version from being vacuumed while this job runs."""
+        self._held.append((index.table, index.snapshot.version))
+        self.announce(holds=self._held)
+        # A vacuum says what it will expire before it looks for holds, so one sees the other.
+        for lease in leases(self.dataset).values():
+            if index.snapshot.version in lease.get("expires", {}).get(index.table, ()):
+                raise ConflictError(
+                    f"A vacuum is removing version {index.snapshot.version} of {self.dataset}."
+                )
+        index.check_retained()
+
+    def new_staging(self) -> Location:
+        """The place for a Delta table of rows that the commit will adopt."""
+        self.announce()
+        name = f"{STAGING_FOLDER}/{self.id}/{len(self._stagings)}"
+        self._stagings[name] = None
+        return self.dataset / name
+
+    def stage(self, workers: Engine, tasks: Sequence[Work]) -> pa.Table:
+        """Run tasks. Returns the row that sums up each tree, for `Change.trees`."""
+        if not tasks:
+            return NO_ROWS
+        staging = self.new_staging()
+        if len(tasks) > 1:
+            tasks = list(map(self._receipts.keeping, tasks))
+        trees = workers.stage(tasks, staging)
+        self._staged_trees |= trees_in(trees)
+        return trees
+
+    def staged(self) -> list[Index]:
+        """The staged tables so far. They have no manifest."""
+        for name in [name for name, index in self._stagings.items() if index is None]:
+            snapshot = load_snapshot(self.dataset / name)
+            if snapshot is None:
+                raise StorageError(f"The engine left no table at {self.dataset / name}.")
+            self._stagings[name] = Index(self.dataset, snapshot, name)
+        return [index for index in self._stagings.values() if index is not None]
 
     def commit(
-        self, manifest: Manifest, segment_rows: pa.Table, sources: Sequence[dict[str, Any]]
+        self, change_of: Callable[[Any], Change | None], workers: Engine | None = None
     ) -> int:
-        """Returns the new version."""
-        base, open_rows, replaced = self._base, ROW_SCHEMA.empty_table(), []
-        if base is not None:
-            heads = base.snapshot.files_with_level(MANIFEST_LEVEL)
-            replaced = [base.snapshot.paths[file] for file in heads]
-            open_rows = _rows_of_files(base, heads).filter(pc.field("level") != MANIFEST_LEVEL)
-            if not all(path.endswith("-head.parquet") for path in replaced):
-                raise StorageError(
-                    f"Another tool has rewritten the files of {self._table}. It can still be read, "
-                    "but not appended to."
-                )
-        open_rows, sealed = extend_spine(manifest, open_rows, segment_rows)
-        manifest_row = _documents(MANIFEST_LEVEL, 0, [manifest.to_json()])
-        own = {
-            "head": pa.concat_tables([manifest_row, open_rows]),
-            "sealed": sealed,
-            "sources": _documents(
-                SOURCE_LEVEL, manifest.segments[-1].id, list(map(json.dumps, sources))
-            ),
-        }
-        added = list(self._adopt())
-        added += [
-            write_file(self._table, self._claim(name), rows)
-            for name, rows in own.items()
-            if len(rows)
-        ]
-        return self._swap(added, replaced)
+        """Commit `change_of(base)`, and return the version. None stands for nothing to do.
 
-    def _claim(self, name: str) -> str:
-        self._index_files.append(f"{self.id}-{name}.parquet")
-        return self._index_files[-1]
-
-    def _adopt(self) -> Iterator[DataFile]:
-        """Copy the staged files within the store, so that no block row passes through here."""
-        staged = load_snapshot(self.staging)
-        if staged is None:
-            raise StorageError(f"The engine left no table at {self.staging}.")
-        names = [self._claim(f"{number:05d}") for number in range(len(staged.paths))]
-        filesystem, folder = self._table.filesystem()
-
-        def copy(path: str, name: str) -> None:
-            filesystem.cp_file((self.staging / path).filesystem()[1], f"{folder}/{name}")
-
-        with (
-            self._table.errors("copy staged files into"),
-            ThreadPoolExecutor(_COPIES_AT_ONCE) as pool,
-        ):
-            if self._table.cloud() is None:
-                filesystem.makedirs(folder, exist_ok=True)
-            list(pool.map(copy, staged.paths, names))
-        columns = (staged.sizes, staged.rows, staged.lows, staged.highs)
-        return map(DataFile, names, *(column.tolist() for column in columns))
-
-    def _swap(self, added: Sequence[DataFile], replaced: Sequence[str]) -> int:
-        after = self._base.snapshot.version if self._base else None
-        version = 0 if after is None else after + 1
-        with open_log(self._table, after) as log:
-            self._may_have_landed = True
-            try:
-                write_version(log, after, added, replaced, {"headrace.job": self.id})
-            except Exception as error:
-                # A lost reply makes a commit that landed look like one that failed.
-                entry = log.entry(version)
-                if entry is None:
-                    # It may still be on its way, so the job's files stay.
-                    raise StorageError(
-                        f"Cannot commit to {self._table}: {self._table.describe(error)}"
-                    ) from None
-                if self.id.encode() not in entry:
-                    self._may_have_landed = False
-                    raise HeadraceError(
-                        f"Another writer committed version {version} of {self._dataset} first, "
-                        "so nothing was added. Run the same ingest again."
-                    ) from None
-        return version
-
-
-def _documents(level: int, tree: int, documents: list[str]) -> pa.Table:
-    nodes = list(range(len(documents)))
-    return rows_table(
-        {"level": level, "tree": tree, "node": nodes, "document": documents}, len(nodes)
-    )
-
-
-def _rows_of_files(index: Index, files: Sequence[int]) -> pa.Table:
-    with Fetcher(index.location) as fetcher:
-        return pa.concat_tables(
-            [ROW_SCHEMA.empty_table(), *index.files.whole_files(fetcher, files)]
+        When a rival commits first, `change_of` is asked again about that version, and may raise
+        a `ConflictError`. `workers` rewrite the index files that hold rows to be removed.
+        """
+        base = self.base
+        for attempt in range(_MOST_REBASES):
+            change = change_of(base)
+            if change is None:
+                assert base is not None
+                return base.snapshot.version
+            self.announce()
+            files = self._revision.files(base, change, self.staged(), self._staged_trees, workers)
+            version = self._swap(base, change, *files)
+            if version is not None:
+                return version
+            time.sleep(random.uniform(0, min(0.01 * 2**attempt, _LONGEST_BACKOFF_SECONDS)))
+            base = Index.at(self.dataset, self.table)
+            if self.base is not None and base.manifest.id != self.base.manifest.id:
+                raise ConflictError(f"{self.dataset} was replaced by another dataset meanwhile.")
+        raise ConflictError(
+            f"Other writers committed to {self.dataset} first, {_MOST_REBASES} times in a row. "
+            "Nothing was changed. Run fewer at once."
         )
 
+    def _swap(
+        self, base: Index | None, change: Change, added: list[DataFile], removed: list[str]
+    ) -> int | None:
+        """The new version, or None if a rival has taken its number."""
+        table, after = self.dataset / self.table, base.snapshot.version if base else None
+        version, now = 0 if after is None else after + 1, int(time.time() * 1000)
+        if after is not None:
+            # Times rise whatever the writers' clocks say, so that a time names one version.
+            now = max(now, commit_record(table, after)["time"] + 1)
+        if base and base.branch != MAIN and table_of(self.dataset, base.branch) != base.table:
+            raise ConflictError(f"The branch {base.branch!r} was deleted meanwhile.")
+        metadata = {RECORD_KEY: {**self._record, "time": now, **change.summary}}
+        for tries in itertools.count(1):
+            self._lease.check()
+            with open_log(table, after, copy=self.single_writer) as log:
+                self._may_land = True
+                try:
+                    write_version(log, after, added, removed, metadata, self.single_writer)
+                    break
+                except Exception as error:
+                    cause = table.describe(error)
+            # A lost reply makes a commit that landed look like one that failed.
+            entry = log_entry(table, version)
+            if entry is not None and record_in(entry).get("job") == self.id:
+                break
+            if entry is not None:
+                self._may_land = False
+                return None
+            if tries == _TRIES_WITH_NO_ANSWER:
+                raise StorageError(f"Cannot commit to {table}: {cause}")
+        self._has_committed = True
+        self._remove_index_files({file.path for file in added})
+        return version
 
-def _remove(location: Location) -> None:
-    filesystem, path = location.filesystem()
-    if location.protocol == "file":
-        filesystem.rm(path, recursive=True)
-        return
-    # One by one: `rm` would take the path for a glob.
-    with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
-        list(pool.map(filesystem.rm_file, filesystem.find(path)))
+    def _remove_index_files(self, keep: set[str]) -> None:
+        with contextlib.suppress(HeadraceError):
+            remove(self.dataset / self.table, set(self._revision.names) - keep)
+
+    def _clean_up(self, is_resumable: bool) -> None:
+        if self._may_land and not self._has_committed:
+            return  # The commit may still be on its way, so the lease has to run out.
+        own = self.dataset / STAGING_FOLDER / self.id
+        if not self._has_committed:
+            self._remove_index_files(set())
+            if is_resumable and self._receipts.in_use:
+                remove(own, [name for name in sizes_under(own) if "/" in name])
+                return
+        if self._receipts.withdraw(committed=self._has_committed) and not self._has_committed:
+            remove_folder(self.dataset / PACKS_FOLDER / self.id)
+        remove_folder(own)
+        if self.dataset.protocol == "file" and not self._has_committed and self.base is None:
+            folders = [f"{self.table}/{LOG_FOLDER}", self.table, PACKS_FOLDER, STAGING_FOLDER]
+            for folder in folders + [""] * (not self._folder_existed):
+                with contextlib.suppress(OSError):
+                    os.rmdir(os.path.join(self.dataset.url, folder))

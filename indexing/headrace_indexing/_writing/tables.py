@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -21,10 +23,21 @@ from deltalake.transaction import (
 
 from headrace._errors import StorageError
 from headrace._format.schema import KEY_COLUMNS, ROW_SCHEMA, ROWS_PER_GROUP, TABLE_PROPERTIES
-from headrace._storage.delta_log import DeltaLog
+from headrace._index.tree import Index
+from headrace._storage.delta_log import (
+    LAST_CHECKPOINT,
+    LOG_FOLDER,
+    DeltaLog,
+    Snapshot,
+    checkpoint_name,
+    entry_name,
+)
+from headrace._storage.fetcher import Fetcher
 from headrace._storage.location import Location
+from headrace_indexing._writing.objects import create
 from headrace_indexing._writing.rows import in_key_order
 
+NO_ROWS = ROW_SCHEMA.empty_table()
 _REPETITIVE = ["level", "tree", "variable", "segment", "key", "encoding"]
 
 
@@ -36,6 +49,16 @@ class DataFile:
     # Of `KEY_COLUMNS`.
     lows: Sequence[int]
     highs: Sequence[int]
+
+    @staticmethod
+    def of(snapshot: Snapshot, file: int) -> DataFile:
+        columns = (snapshot.sizes, snapshot.rows, snapshot.lows, snapshot.highs)
+        return DataFile(snapshot.paths[file], *(column[file].tolist() for column in columns))
+
+
+def rows_of_files(index: Index, files: Iterable[int]) -> pa.Table:
+    with Fetcher(index.location) as fetcher:
+        return pa.concat_tables(index.files.whole_files(fetcher, files) or [NO_ROWS])
 
 
 def write_file(table: Location, name: str, rows: pa.Table) -> DataFile:
@@ -64,6 +87,7 @@ def write_version(
     added: Sequence[DataFile],
     removed: Sequence[str] = (),
     metadata: dict[str, Any] | None = None,
+    single_writer: bool = False,
 ) -> None:
     """Write the version that follows `after`, or fail if another writer has."""
     now = int(time.time() * 1000)
@@ -89,7 +113,19 @@ def write_version(
         table.create_write_transaction(
             [*actions, *removals], "append", schema, commit_properties=properties
         )
-    log.publish(0 if after is None else after + 1)
+    if log.is_copy:
+        _publish(log, 0 if after is None else after + 1, single_writer)
+
+
+def _publish(log: DeltaLog, version: int, single_writer: bool) -> None:
+    """Send a commit that was made in a local copy to the store, unless a rival's is there."""
+    local, folder = Path(log.uri, LOG_FOLDER), log.location / LOG_FOLDER
+    entry = entry_name(version)
+    if not create(folder / entry, (local / entry).read_bytes(), single_writer=single_writer):
+        raise StorageError(f"{folder / entry} exists.")
+    with contextlib.suppress(FileNotFoundError):
+        for name in (checkpoint_name(version), LAST_CHECKPOINT):
+            (folder / name).write((local / name).read_bytes())
 
 
 def _statistics(file: DataFile) -> str:

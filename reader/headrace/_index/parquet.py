@@ -18,7 +18,6 @@ from headrace._arrays import Array, run_starts
 from headrace._format.schema import (
     EXACT_COLUMNS,
     HISTOGRAM_COLUMNS,
-    INDEX_FOLDER,
     KEY_COLUMNS,
     ROW_SCHEMA,
     TILE_COLUMNS,
@@ -81,8 +80,8 @@ class RowGroup:
 
 
 class IndexFiles:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, table: str) -> None:
+        self._snapshot, self._table = snapshot, table
         self._cache: OrderedDict[Any, Any] = OrderedDict()
         self._cached_bytes = 0
         self.lock = threading.Lock()
@@ -92,13 +91,13 @@ class IndexFiles:
     ) -> list[list[RowGroup]]:
         """For each (level, tree, sorted (n, 2) node ranges), the row groups that may hold it."""
         snapshot = self._snapshot
-        files = [_may_hold(snapshot.lows, snapshot.highs, *rows) for rows in wanted]
+        files = [may_hold(snapshot.lows, snapshot.highs, *rows) for rows in wanted]
         footers = self._footers(fetcher, {file for found in files for file in found})
         places = [
             [
                 (file, group)
                 for file in found
-                for group in _may_hold(footers[file].lows, footers[file].highs, *rows)
+                for group in may_hold(footers[file].lows, footers[file].highs, *rows)
             ]
             for rows, found in zip(wanted, files, strict=True)
         ]
@@ -119,13 +118,21 @@ class IndexFiles:
         return pa.concat_tables([empty, *parts]).take(np.argsort(order))
 
     def whole_files(self, fetcher: Fetcher, files: Iterable[int]) -> list[pa.Table]:
-        """Every column of some small files, for writers."""
+        """Every column of some files, for writers."""
 
         def parse(buffers: list[Array]) -> pa.Table:
             return _open(pa.BufferReader(buffers[0])).read(use_threads=False).cast(ROW_SCHEMA)
 
         sizes = self._snapshot.sizes
         return fetcher.fetch(self._read(file, 0, int(sizes[file]), parse) for file in files)
+
+    def group_count(self, fetcher: Fetcher, file: int) -> int:
+        return len(self._footers(fetcher, {file})[file].lows)
+
+    def whole_group(self, fetcher: Fetcher, file: int, group: int) -> pa.Table:
+        """Every column of one row group, for writers."""
+        footers, names = self._footers(fetcher, {file}), tuple(ROW_SCHEMA.names)
+        return self._groups(fetcher, footers, {(file, group)}, names)[file, group, names]
 
     def _footers(self, fetcher: Fetcher, files: set[int]) -> dict[int, _Footer]:
         found = self._cached(files)
@@ -166,7 +173,7 @@ class IndexFiles:
         return found | self._store(loaded)
 
     def _read(self, file: int, start: int, stop: int, parse: Any) -> Read:
-        key = f"{INDEX_FOLDER}/{self._snapshot.paths[file]}"
+        key = f"{self._table}/{self._snapshot.paths[file]}"
         return Read(key, [start], [stop - start], parse=parse)
 
     def _cached(self, names: Iterable[Any]) -> dict[Any, Any]:
@@ -186,7 +193,7 @@ class IndexFiles:
         return entries
 
 
-def _may_hold(lows: Array, highs: Array, level: int, tree: int, ranges: Array) -> list[int]:
+def may_hold(lows: Array, highs: Array, level: int, tree: int, ranges: Array) -> list[int]:
     key = (level, tree)
     found = np.flatnonzero(((lows[:, :2] <= key) & (highs[:, :2] >= key)).all(axis=1))
     next_range = np.searchsorted(ranges[:, 1], lows[found, 2], "right")

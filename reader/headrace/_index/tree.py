@@ -22,6 +22,7 @@ from headrace._format.schema import (
     MANIFEST_LEVEL,
 )
 from headrace._index.parquet import IndexFiles, RowGroup
+from headrace._index.versions import Version, branch_of, resolve
 from headrace._storage.delta_log import Snapshot, load_snapshot
 from headrace._storage.fetcher import Fetcher
 from headrace._storage.location import Location
@@ -65,32 +66,71 @@ def join_nodes(parts: list[Array]) -> Array:
 
 
 class Index:
-    def __init__(self, location: Location, snapshot: Snapshot) -> None:
+    def __init__(
+        self,
+        location: Location,
+        snapshot: Snapshot,
+        table: str = INDEX_FOLDER,
+        manifest: Manifest | None = None,
+    ) -> None:
+        """`table` is a folder of the dataset. A `manifest` stands in for the table's own."""
         self.location = location
         self.snapshot = snapshot
-        self.files = IndexFiles(snapshot)
+        self.table = table
+        self.files = IndexFiles(snapshot, table)
         self.texts: list[str] = [""]
         self._text_numbers: dict[str, int] = {}
-        self._manifest: Manifest | None = None
+        self._manifest = self._given_manifest = manifest
         _indexes.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Index, (self.location, self.snapshot)
+        return Index, (self.location, self.snapshot, self.table, self._given_manifest)
 
     @staticmethod
-    def open(location: Location, version: int | None = None) -> Index:
-        snapshot = load_snapshot(location / INDEX_FOLDER, version)
+    def open(location: Location, version: Version = None, branch: str | None = None) -> Index:
+        return Index.at(location, *resolve(location, version, branch))
+
+    @staticmethod
+    def at(location: Location, table: str, version: int | None = None) -> Index:
+        branch = branch_of(table)
+        snapshot = load_snapshot(location / table, version)
+        if snapshot is None and table != INDEX_FOLDER:
+            raise StorageError(f"The branch {branch!r} of {location} was deleted and vacuumed.")
         if snapshot is None:
             raise StorageError(
                 f"There is no Headrace dataset at {location}. `headrace ingest` makes one."
             )
-        return Index(location, snapshot)
+        return Index(location, snapshot, table)
+
+    @property
+    def branch(self) -> str:
+        return branch_of(self.table)
+
+    def check_retained(self) -> None:
+        """Vacuum takes a version's manifest first, so a version that has one is whole."""
+        for file in self.snapshot.files_with_level(MANIFEST_LEVEL):
+            with self.location.errors("open"):
+                head = self.location / self.table / self.snapshot.paths[file]
+                filesystem, path = head.filesystem()
+                try:
+                    filesystem.info(path)
+                except FileNotFoundError:
+                    raise StorageError(
+                        f"Version {self.snapshot.version} of {self.location} is gone: "
+                        f"{self.snapshot.paths[file]} does not exist. `headrace vacuum` removes "
+                        "old versions that have no tag."
+                    ) from None
 
     @property
     def manifest(self) -> Manifest:
         if self._manifest is None:
             with Fetcher(self.location) as fetcher:
-                (groups,) = self.files.find(fetcher, [(MANIFEST_LEVEL, 0, _FIRST_NODE)])
+                try:
+                    (groups,) = self.files.find(fetcher, [(MANIFEST_LEVEL, 0, _FIRST_NODE)])
+                except StorageError as error:
+                    if "404" in str(error):
+                        self.check_retained()
+                    raise
             tables = [group.tables.get((MANIFEST_LEVEL, 0)) for group in groups]
             documents = [text for found in tables if found for text in found["document"]]
             if len(documents) != 1:
@@ -145,7 +185,7 @@ class Index:
         for group in groups:
             if key in group.tables:
                 if key not in group.converted:
-                    group.converted[key] = self._convert(group.tables[key], key[1], variable)
+                    group.converted[key] = self.convert(group.tables[key], key[1], variable)
                 parts.append(group.converted[key])
         if len(parts) <= 2:
             return parts[-1]
@@ -154,7 +194,8 @@ class Index:
             return nodes.take(np.argsort(nodes["node"]))
         return nodes
 
-    def _convert(self, table: pa.Table, tree: int, variable: Variable) -> Array:
+    def convert(self, table: pa.Table, tree: int, variable: Variable) -> Array:
+        """Rows of one tree as nodes."""
         rank = len(variable.dims)
         nodes = np.zeros(len(table), node_dtype(rank))
         for name in _INTEGER_FIELDS:

@@ -8,11 +8,11 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from deltalake import DeltaTable
 
 LOG_FOLDER = "_delta_log"
+LAST_CHECKPOINT = "_last_checkpoint"
+# The key of a commit's own record in Delta's `commitInfo`.
+RECORD_KEY = "headrace"
 _INT64 = np.iinfo(np.int64)
 
 
@@ -45,6 +48,11 @@ class Snapshot:
     def files_with_level(self, level: int) -> list[int]:
         found = np.flatnonzero((self.lows[:, 0] <= level) & (level <= self.highs[:, 0]))
         return [int(number) for number in found]
+
+    def only(self, files: Sequence[int]) -> Snapshot:
+        """Some of the files, for a task that needs no others."""
+        columns = (column[list(files)] for column in (self.sizes, self.rows, self.lows, self.highs))
+        return Snapshot(self.version, [self.paths[file] for file in files], *columns)
 
     @staticmethod
     def of(table: DeltaTable) -> Snapshot:
@@ -87,25 +95,15 @@ class DeltaLog:
             except TableNotFoundError:
                 return None
 
-    def entry(self, version: int) -> bytes | None:
-        """A version's log entry as the store has it."""
-        with self.location.errors("read the log of"):
-            return _read_if_present(self.location / LOG_FOLDER / _entry_name(version))
-
-    def publish(self, version: int) -> None:
-        """Send a commit made in a local copy to the store, unless a rival's is there."""
-        if self.is_copy:
-            filesystem, path = (self.location / LOG_FOLDER / _entry_name(version)).filesystem()
-            filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
-            entry = Path(self.uri, LOG_FOLDER, _entry_name(version)).read_bytes()
-            filesystem.pipe_file(path, entry, mode="create")
-
 
 @contextmanager
-def open_log(location: Location, version: int | None = None) -> Iterator[DeltaLog]:
+def open_log(
+    location: Location, version: int | None = None, *, copy: bool = False
+) -> Iterator[DeltaLog]:
     cloud = location.cloud()
     # deltalake takes a path for a URL, and would trip over characters such as % and #.
-    if (cloud or location.protocol == "file") and not set(location.url) & set("%#?[]^|\\"):
+    copy = copy or bool(set(location.url) & set("%#?[]^|\\"))
+    if (cloud or location.protocol == "file") and not copy:
         with location.errors("connect to"):
             options = cloud.for_delta() if cloud else None
         yield DeltaLog(location, location.url, options, is_copy=False)
@@ -120,15 +118,51 @@ def load_snapshot(location: Location, version: int | None = None) -> Snapshot | 
     if process.is_forked() and "deltalake" in sys.modules:
         return _load_in_new_process(location, version)
     with open_log(location, version) as log:
-        table = log.load(version)
+        try:
+            table = log.load(version)
+        except StorageError:
+            latest = None if version is None else log.load()
+            if version is None or latest is None or version <= latest.version():
+                raise
+            raise StorageError(
+                f"{location} has no version {version}. Its latest is {latest.version()}."
+            ) from None
         return None if table is None else Snapshot.of(table)
 
 
-def _entry_name(version: int) -> str:
+def log_entry(table: Location, version: int) -> list[dict[str, Any]] | None:
+    """A version's actions as the store has them."""
+    with table.errors("read the log of"):
+        content = read_if_present(table / LOG_FOLDER / entry_name(version))
+        return None if content is None else list(map(json.loads, content.splitlines()))
+
+
+def record_in(actions: list[dict[str, Any]]) -> dict[str, Any]:
+    """What a commit says of itself. Of another tool's, that is its time and operation."""
+    info: dict[str, Any] = next((a["commitInfo"] for a in actions if "commitInfo" in a), {})
+    return {
+        "time": info.get("timestamp", 0),
+        "operation": info.get("operation"),
+        **info.get(RECORD_KEY, {}),
+    }
+
+
+def commit_record(table: Location, version: int) -> dict[str, Any]:
+    actions = log_entry(table, version)
+    if actions is None:
+        raise StorageError(f"The log of {table} has no version {version}.")
+    return record_in(actions)
+
+
+def checkpoint_name(version: int) -> str:
+    return f"{version:020d}.checkpoint.parquet"
+
+
+def entry_name(version: int) -> str:
     return f"{version:020d}.json"
 
 
-def _read_if_present(location: Location) -> bytes | None:
+def read_if_present(location: Location) -> bytes | None:
     filesystem, path = location.filesystem()
     try:
         return bytes(filesystem.cat_file(path))
@@ -140,16 +174,16 @@ def _copy_log(log: Location, folder: Path, version: int | None) -> None:
     """Copy the last checkpoint and what follows it, without listing: plain HTTP cannot."""
 
     def copy(name: str) -> bool:
-        content = _read_if_present(log / name)
+        content = read_if_present(log / name)
         if content is not None:
             folder.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
         return content is not None
 
-    checkpoint = json.loads(_read_if_present(log / "_last_checkpoint") or "{}").get("version", 0)
+    checkpoint = json.loads(read_if_present(log / LAST_CHECKPOINT) or "{}").get("version", 0)
     usable = checkpoint and (version is None or checkpoint <= version)
-    at = checkpoint if usable and copy(f"{checkpoint:020d}.checkpoint.parquet") else 0
-    while (version is None or at <= version) and copy(_entry_name(at)):
+    at = checkpoint if usable and copy(checkpoint_name(checkpoint)) else 0
+    while (version is None or at <= version) and copy(entry_name(at)):
         at += 1
 
 

@@ -1,0 +1,58 @@
+"""The records of the source files that a version has taken."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from headrace._format.schema import ROWS_PER_FILE, SOURCE_LEVEL
+from headrace._index.tree import Index
+from headrace_indexing._writing.rows import rows_table
+from headrace_indexing._writing.tables import rows_of_files
+
+Record: TypeAlias = dict[str, Any]
+
+# So that a commit reads and rewrites few records, and a lookup opens few files.
+_GROWTH = 32
+
+
+def sources_taken(index: Index | None, urls: Iterable[str] | None = None) -> dict[str, Record]:
+    """By URL: all of them, or those of some URLs."""
+    if index is None:
+        return {}
+    rows = rows_of_files(index, index.snapshot.files_with_level(SOURCE_LEVEL))
+    rows = rows.select(["level", "node", "document"]).filter(pc.field("level") == SOURCE_LEVEL)
+    if urls is not None:
+        rows = rows.filter(pc.is_in(rows["node"], _nodes(urls)))
+    return {found["url"]: found for found in map(json.loads, rows["document"].to_pylist())}
+
+
+def rewrite_records(
+    index: Index | None, changes: Mapping[str, Record | None]
+) -> tuple[list[int], pa.Table]:
+    """The files to drop, and the rows to write in their place. None forgets a URL."""
+    records = {url: json.dumps(record) for url, record in changes.items() if record is not None}
+    columns = {"node": _nodes(records), "document": list(records.values())}
+    parts = [rows_table({"level": SOURCE_LEVEL, "tree": 0, **columns}, len(records))]
+    if index is None or not changes:
+        return [], parts[0]
+    files, changed, dropped = index.snapshot.files_with_level(SOURCE_LEVEL), _nodes(changes), []
+    for file in sorted(files, key=index.snapshot.rows.__getitem__):
+        rows = rows_of_files(index, [file])
+        is_stale = pc.is_in(rows["node"], changed)
+        is_small = len(rows) < min(_GROWTH * sum(map(len, parts)), ROWS_PER_FILE)
+        if is_small or pc.any(is_stale).as_py():
+            dropped.append(file)
+            parts.append(rows.filter(pc.invert(is_stale)))
+    return dropped, pa.concat_tables(parts)
+
+
+def _nodes(urls: Iterable[str] | Sequence[str]) -> pa.Array:
+    hashes = [xxhash.xxh3_64_intdigest(url.encode(errors="surrogateescape")) >> 1 for url in urls]
+    return pa.array(np.array(hashes, np.int64))

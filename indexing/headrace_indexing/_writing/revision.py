@@ -1,0 +1,176 @@
+"""A change as plain data, and the index files that turn one version into the next."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace._arrays import Array
+from headrace._errors import StorageError
+from headrace._format.manifest import Manifest
+from headrace._format.schema import BLOCK_LEVEL, MANIFEST_LEVEL, ROWS_PER_FILE, SEGMENT_LEVEL
+from headrace._index.tree import Index
+from headrace._storage.location import Location
+from headrace_indexing._engines import Engine
+from headrace_indexing._writing.objects import at_once, copy
+from headrace_indexing._writing.records import Record, rewrite_records
+from headrace_indexing._writing.rows import rows_table
+from headrace_indexing._writing.spine import rebuild_spine, trees_in
+from headrace_indexing._writing.tables import NO_ROWS, DataFile, rows_of_files, write_file
+
+HEAD_SUFFIX = "-head.parquet"
+
+
+@dataclass(frozen=True)
+class Change:
+    """The next version. Rows that it does not reach any more are removed."""
+
+    manifest: Manifest
+    # The rows that sum up staged trees. Each replaces that of its `variable` and `segment`.
+    trees: pa.Table = field(default_factory=lambda: NO_ROWS)
+    # By URL: a source's new record, or None to forget it.
+    sources: Mapping[str, Record | None] = field(default_factory=dict)
+    # The version whose other rows it keeps, if not the one that it follows.
+    origin: Index | None = None
+    merges_files: bool = False
+    # For the log.
+    summary: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Revision:
+    """Writes a job's index files. What an attempt at a commit made, the next one reuses."""
+
+    def __init__(self, table: Location, job: str) -> None:
+        self._table, self._job = table, job
+        self.names: list[str] = []
+        self._copied: dict[tuple[str, str], DataFile] = {}
+        self._rewritten: dict[Any, list[DataFile]] = {}
+
+    def files(
+        self,
+        base: Index | None,
+        change: Change,
+        staged: Sequence[Index],
+        staged_trees: set[int],
+        workers: Engine | None,
+    ) -> tuple[list[DataFile], list[str]]:
+        """The files to add to `base`, which are then in place, and the paths to remove."""
+        origin = change.origin or base
+        if origin is not None:
+            _check_own_files(origin)
+        spine = rebuild_spine(change.manifest, origin, change.trees, change.merges_files)
+        dropped, records = rewrite_records(origin, change.sources)
+        dropped += spine.dropped
+        unused = staged_trees.difference(*map(trees_in, [spine.open_rows, *spine.sealed]))
+        retired = np.array(sorted(spine.retired | unused), np.int64)
+
+        added, kept = [], set()
+        for index in staged:
+            files, new = self._without(index, retired, False, workers)
+            added += new + self._bring(index, _others(index, files), rename=True)
+        if origin is not None:
+            files, new = self._without(origin, retired, change.merges_files, workers)
+            added += new
+            rest = _others(origin, [*dropped, *files])
+            kept = {origin.snapshot.paths[file] for file in rest}
+            present = set(base.snapshot.paths if base else ())
+            absent = [file for file in rest if origin.snapshot.paths[file] not in present]
+            added += self._bring(origin, absent, rename=False)
+
+        document = {"level": MANIFEST_LEVEL, "tree": 0, "node": 0}
+        manifest = rows_table({**document, "document": change.manifest.to_json()}, 1)
+        own = [(self._name(HEAD_SUFFIX), pa.concat_tables([manifest, spine.open_rows]))]
+        own += [(self._name("-sealed.parquet"), rows) for rows in spine.sealed]
+        if len(records):
+            own.append((self._name("-sources.parquet"), records))
+        added += at_once(lambda file: write_file(self._table, *file), own)
+        return added, [path for path in (base.snapshot.paths if base else ()) if path not in kept]
+
+    def _name(self, ending: str) -> str:
+        self.names.append(f"{self._job}-{len(self.names):05d}{ending}")
+        return self.names[-1]
+
+    def _bring(self, index: Index, files: Sequence[int], rename: bool) -> list[DataFile]:
+        """Copy files within the store, so that no block row passes through here."""
+        folder = index.location / index.table
+        found = [DataFile.of(index.snapshot, file) for file in files]
+        if folder == self._table:
+            return found
+        new = {
+            file.path: replace(file, path=self._name(".parquet")) if rename else file
+            for file in found
+            if (index.table, file.path) not in self._copied
+        }
+        at_once(lambda path: copy(folder / path, self._table / new[path].path), new)
+        self._copied |= {(index.table, path): file for path, file in new.items()}
+        return [self._copied[index.table, file.path] for file in found]
+
+    def _without(
+        self, index: Index, retired: Array, merge: bool, workers: Engine | None
+    ) -> tuple[list[int], list[DataFile]]:
+        """The files that hold retired trees or are to be merged, and those that replace them."""
+        snapshot = index.snapshot
+        lows, highs = snapshot.lows[:, 1], snapshot.highs[:, 1]
+        counts = np.searchsorted(retired, highs, "right") - np.searchsorted(retired, lows)
+        counts *= holds_trees(index)
+        whole = np.flatnonzero(counts > highs - lows).tolist()
+        groups = mergeable(index, counts <= highs - lows) if merge else []
+        mixed = set(np.flatnonzero(counts).tolist()).difference(whole, *groups)
+        groups += [[file] for file in sorted(mixed)]
+        keys = [(retired.tobytes(), *(snapshot.paths[n] for n in group)) for group in groups]
+        tasks = {
+            key: (Index(index.location, snapshot.only(group), index.table), self._name(".parquet"))
+            for key, group in zip(keys, groups, strict=True)
+            if key not in self._rewritten
+        }
+        work: Callable[[tuple[Index, str]], list[DataFile]]
+        work, items = partial(_rewrite, self._table, retired), list(tasks.values())
+        results = workers.map(work, items, "Rewriting the index") if workers else map(work, items)
+        self._rewritten.update(zip(tasks, results, strict=True))
+        new = [file for key in keys for file in self._rewritten[key]]
+        return [*whole, *itertools.chain(*groups)], new
+
+
+def holds_trees(index: Index) -> Array:
+    """For each file, whether it holds rows below the segments."""
+    levels = index.snapshot.lows[:, 0]
+    return np.asarray((levels >= BLOCK_LEVEL) & (levels < SEGMENT_LEVEL))
+
+
+def mergeable(index: Index, wanted: Array | bool = True) -> list[list[int]]:
+    """Groups of small files. Block rows stay apart from the summaries above them."""
+    snapshot, groups = index.snapshot, []
+    is_small = holds_trees(index) & (snapshot.rows < ROWS_PER_FILE // 2) & wanted
+    for is_kind in (snapshot.lows[:, 0] == BLOCK_LEVEL, snapshot.lows[:, 0] > BLOCK_LEVEL):
+        files = np.flatnonzero(is_small & is_kind)
+        files = files[np.lexsort(snapshot.lows[files, :0:-1].T)]
+        numbers = np.cumsum(snapshot.rows[files]) // ROWS_PER_FILE
+        groups += [files[numbers == number].tolist() for number in np.unique(numbers)]
+    return [group for group in groups if len(group) > 1]
+
+
+def _rewrite(table: Location, retired: Array, task: tuple[Index, str]) -> list[DataFile]:
+    index, name = task
+    rows = rows_of_files(index, range(len(index.snapshot.paths)))
+    rows = rows.filter(pc.invert(pc.is_in(rows["tree"], pa.array(retired))))
+    return [write_file(table, name, rows)] if len(rows) else []
+
+
+def _others(index: Index, files: Sequence[int]) -> list[int]:
+    return sorted(set(range(len(index.snapshot.paths))).difference(files))
+
+
+def _check_own_files(index: Index) -> None:
+    heads = index.snapshot.files_with_level(MANIFEST_LEVEL)
+    if not all(index.snapshot.paths[file].endswith(HEAD_SUFFIX) for file in heads):
+        raise StorageError(
+            f"Another tool has rewritten the files of {index.location / index.table}. It can be "
+            "read, but not changed until `headrace restore` brings back a version from before that."
+        )
