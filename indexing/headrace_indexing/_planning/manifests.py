@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from headrace._errors import HeadraceError, HeadraceWarning, SourceError, suggest
+from headrace._format.encoding import LARGEST_BLOCK
 from headrace._format.manifest import Manifest, Segment, Variable, time_coordinate
 from headrace._units import format_bytes
 from headrace_indexing._planning.joining import Frame, joined_coordinates
-from headrace_indexing._planning.shapes import LARGEST_BLOCK, choose_block
+from headrace_indexing._planning.shapes import choose_block
 from headrace_indexing._sources.layout import Field, FileLayout
 
 THE_DATASET = "the dataset"

@@ -10,7 +10,6 @@ import numpy as np
 from headrace._arrays import Array, ceil_div
 from headrace._units import KIB, MIB
 
-LARGEST_BLOCK = 256 * MIB
 TASK_BYTES = 64 * MIB
 
 _BLOCK_BYTES = 256 * KIB

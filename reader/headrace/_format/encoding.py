@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import struct
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import Any
@@ -15,11 +14,11 @@ import xxhash
 
 from headrace._arrays import Array
 from headrace._errors import StorageError
+from headrace._format.codecs import blosc_into, undo, unreadable
 from headrace._lazy import cached_property
+from headrace._units import MIB
 
-# Only codecs that turn bytes into bytes: a dataset must not be able to name `pickle`.
-_CODECS = frozenset({"blosc", "zstd", "zlib", "gzip", "shuffle"})
-_BLOSC_SIZES = struct.Struct("<4xI4xI")
+LARGEST_BLOCK = 256 * MIB
 
 
 def checksum(data: Any) -> int:
@@ -91,12 +90,8 @@ class Encoding:
     @lru_cache(maxsize=1024)
     def from_json(text: str) -> Encoding:
         fields = json.loads(text)
-        for codec in fields["codecs"]:
-            if codec.get("id") not in _CODECS:
-                raise StorageError(
-                    f"A block uses the codec {codec.get('id')!r}, which this Headrace does not "
-                    f"read. It reads {', '.join(sorted(_CODECS))}."
-                )
+        if reason := unreadable(fields["codecs"]):
+            raise StorageError(f"A block uses {reason}, which this Headrace does not read.")
         rules = fields.pop("rules", None)
         return Encoding(
             dtype=fields.pop("dtype"),
@@ -110,10 +105,13 @@ class Encoding:
 
     @cached_property
     def _direct_dtype(self) -> np.dtype[Any] | None:
-        """The dtype of the arrays that Blosc can fill in one step, if it can."""
+        """The dtype of the arrays that the codecs can fill with no further step, if they can."""
         plain = self.rules is None and self.shape is None and self.axes is None
-        only_blosc = [codec["id"] for codec in self.codecs] == ["blosc"]
-        return np.dtype(self.dtype) if plain and only_blosc else None
+        return np.dtype(self.dtype) if plain else None
+
+    @cached_property
+    def _only_blosc(self) -> bool:
+        return [codec["id"] for codec in self.codecs] == ["blosc"]
 
     def encode(self, stored: Array) -> bytes:
         data: Any = stored
@@ -124,24 +122,31 @@ class Encoding:
     def decode(self, data: Array, out: Array, fill: float) -> None:
         """Fill `out`, a C-contiguous array shaped like the block's box."""
         if self._direct_dtype is not None and self._direct_dtype == out.dtype:
-            if len(data) < 16 or _BLOSC_SIZES.unpack_from(data.data) != (out.nbytes, len(data)):
-                raise ValueError(f"it does not hold the {out.nbytes} bytes of its box")
-            numcodecs.blosc.decompress(data, out)
-            return
-        stored = self._stored_box(data, out.shape)
-        if self.rules is None:
-            out[...] = stored
+            if self._only_blosc:
+                blosc_into(data, out)
+                return
+            target = out.reshape(-1).view(np.uint8)
+            if (found := undo(self.codecs, data, target)) is not target:
+                target[...] = found
+        elif self.rules is None:
+            out[...] = self.stored_box(data, out.shape)
         else:
-            self.rules.apply(stored, out, fill)
+            self.rules.apply(self.stored_box(data, out.shape), out, fill)
 
-    def _stored_box(self, data: Any, box: tuple[int, ...]) -> Array:
-        for codec in reversed(self._chain):
-            data = codec.decode(data)
-        shape = self.shape or box
-        axes = self.axes or tuple(range(len(box)))
-        stored = np.frombuffer(data, self.dtype)
-        if stored.size != math.prod(shape):
-            raise ValueError(f"it holds {stored.size} cells instead of {math.prod(shape)}")
-        stored = stored.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes))
+    def stored_box(self, data: Array, box: tuple[int, ...], *, verify: bool = False) -> Array:
+        """The stored numbers of a block's box, before any rules."""
+        shape, dtype = self.shape or box, np.dtype(self.dtype)
+        size = math.prod(shape) * dtype.itemsize
+        if size > LARGEST_BLOCK or dtype.kind not in "biuf":
+            raise ValueError(f"it claims to hold {size:,} bytes of {dtype}")
+        stored = undo(self.codecs, data, np.empty(size, np.uint8), verify=verify).view(dtype)
+        if self.axes is None:
+            stored = stored.reshape(shape)
+        else:
+            stored = stored.reshape([shape[axis] for axis in self.axes])
+            stored = stored.transpose(np.argsort(self.axes))
         origin = self.origin or (0,) * len(box)
-        return stored[tuple(slice(at, at + size) for at, size in zip(origin, box, strict=True))]
+        stored = stored[tuple(slice(at, at + n) for at, n in zip(origin, box, strict=True))]
+        if stored.shape != box:
+            raise ValueError("its box lies outside its stored shape")
+        return stored

@@ -15,13 +15,17 @@ from headrace._errors import StorageError
 from headrace._format.encoding import Encoding
 from headrace._format.manifest import Variable
 from headrace._format.schema import PACKS_FOLDER
+from headrace._index.tree import Index
 from headrace._reading.overlaps import Overlaps
 from headrace._storage.fetcher import Fetcher
+from headrace._storage.location import Location
+from headrace._storage.outside import follow, is_plain
 from headrace._storage.read import Read
 from headrace._units import MIB
 
 _LARGEST_REQUEST = 4 * MIB
 _LOCKS = 251
+_OWN = (None, "")
 
 
 def merge_ranges(keys: Array, starts: Array, lengths: Array) -> list[slice]:
@@ -99,7 +103,9 @@ class Blocks:
             self.encodings[block].decode(data, out, self.variable.fill)
         except Exception as error:
             name = _name_block(self.variable, self._nodes["start"], block)
-            raise StorageError(f"Cannot decode {name} in {request.read.key}: {error}") from None
+            read = request.read
+            where = read.store / read.key if read.store else read.key
+            raise StorageError(f"Cannot decode {name} in {where}: {error}") from None
         request.part_decoded()
 
     def cells(self, block: int) -> Array:
@@ -139,23 +145,22 @@ class Blocks:
 
 def _requests(found: Overlaps) -> tuple[list[Request], Array, Array]:
     """The requests for some blocks, and each block's request and part."""
-    nodes, texts = found.nodes, found.lookup.index.texts
-    if nodes["store"].any():
-        raise StorageError(
-            f"{found.lookup.index.location} keeps blocks of {found.variable.name!r} in another "
-            "store, which this Headrace does not read."
-        )
+    nodes = found.nodes
     stored = np.flatnonzero(nodes["key"])
-    stored = stored[np.lexsort((nodes["offset"][stored], nodes["key"][stored]))]
+    objects = nodes["store"][stored] << 32 | nodes["key"][stored]
+    order = np.lexsort((nodes["offset"][stored], objects))
+    stored, objects = stored[order], objects[order]
     rows = nodes.take(stored)
-    keys, *columns = (rows[name].tolist() for name in ("key", "offset", "bytes", "checksum"))
-    runs, starts = merge_ranges(rows["key"], rows["offset"], rows["bytes"]), rows["start"]
-    checked = {key: _checked_key(texts[key]) for key in set(keys)}
+    columns = [rows[name].tolist() for name in ("offset", "bytes", "checksum")]
+    runs, starts = merge_ranges(objects, rows["offset"], rows["bytes"]), rows["start"]
+    numbers = objects.tolist()
+    addresses = _addresses(found.lookup.index, set(numbers))
     requests = []
     for run in runs:
         places, lengths, checksums = (column[run] for column in columns)
         name_part = partial(_name_block, found.variable, starts[run])
-        read = Read(checked[keys[run.start]], places, lengths, checksums, name_part)
+        store, key = addresses[numbers[run.start]]
+        read = Read(key, places, lengths, checksums, name_part, store=store)
         requests.append(Request(found.lookup.fetcher, read))
     sizes = np.array([run.stop - run.start for run in runs], np.int64)
     request_of, part_of = np.full(len(nodes), -1), np.zeros(len(nodes), np.int64)
@@ -176,10 +181,23 @@ def _cuts(found: Overlaps) -> dict[int, list[tuple[int, Array]]]:
     return cuts
 
 
-def _checked_key(key: str) -> str:
-    if not key.startswith(f"{PACKS_FOLDER}/") or ".." in key.split("/"):
-        raise StorageError(f"The index points at {key!r}, which is not among the dataset's packs.")
-    return key
+def _addresses(index: Index, objects: set[int]) -> dict[int, tuple[Location | None, str]]:
+    """For objects that are numbered by their store's text and their key's: a `Read`'s two."""
+    outside = {
+        number: follow(index.location, index.manifest.stores, index.texts[number])
+        for number in {number >> 32 for number in objects} - {0}
+    }
+    addresses = {}
+    for number in objects:
+        key, (store, folder) = index.texts[number & 0xFFFFFFFF], outside.get(number >> 32, _OWN)
+        if store is None and (not key.startswith(f"{PACKS_FOLDER}/") or ".." in key.split("/")):
+            raise StorageError(
+                f"The index points at {key!r}, which is not among the dataset's packs."
+            )
+        if store is not None and (key.startswith("/") or not is_plain(f"{store.url}/{key}")):
+            raise StorageError(f"The index points at {key!r}, which is outside its store.")
+        addresses[number] = store, folder + key
+    return addresses
 
 
 def _name_block(variable: Variable, starts: Array, part: int) -> str:

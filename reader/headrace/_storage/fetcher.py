@@ -38,6 +38,11 @@ _ADVICE = {
     Failure.PASSING: "the store keeps failing.",
     Failure.THROTTLED: "the store keeps asking to slow down.",
 }
+_ADVICE_ON_SOURCES = {
+    Failure.MISSING: "the source is gone. If it was moved, run `headrace repoint`.",
+    Failure.DAMAGED: "the source has changed since it was indexed. Put it back as it was, or "
+    "ingest it again with --replace.",
+}
 _FIRST_BACKOFF_SECONDS = 0.02
 _LONGEST_BACKOFF_SECONDS = 10.0
 _WATCH_SECONDS = 0.025
@@ -60,8 +65,8 @@ class Counters:
 
 
 class _Job:
-    def __init__(self, read: Read) -> None:
-        self.read = read
+    def __init__(self, read: Read, dataset: Location) -> None:
+        self.read, self.place = read, read.store or dataset
         self.result: Future[Any] = Future()
         self.buffers: list[Any] = [None] * len(read.offsets)
         self.running: dict[asyncio.Future[Any], float] = {}
@@ -94,7 +99,7 @@ class Fetcher:
         self.counters = counters or Counters()
         self._location = location
         self._cache = cache
-        self._transport = transport_for(location)
+        self._transports = {location.url: transport_for(location)}
         self._loop = process.event_loop()
         self._control = control or DepthControl(time.monotonic())
         self._waiting: deque[_Job] = deque()
@@ -111,7 +116,7 @@ class Fetcher:
         self.close()
 
     def submit(self, reads: Iterable[Read], *, urgent: bool = False) -> list[Future[Any]]:
-        jobs = [_Job(read) for read in reads]
+        jobs = [_Job(read, self._location) for read in reads]
         if jobs:
             self._loop.call_soon_threadsafe(self._enqueue, jobs, urgent)
         return [job.result for job in jobs]
@@ -192,9 +197,11 @@ class Fetcher:
         job.narrow()
         self.counters.requests += 1
         try:
-            attempt = asyncio.ensure_future(self._transport.get(job.read.key, job.start, job.stop))
+            if (transport := self._transports.get(job.place.url)) is None:
+                transport = self._transports[job.place.url] = transport_for(job.place)
+            attempt = asyncio.ensure_future(transport.get(job.read.key, job.start, job.stop))
         except Exception as error:
-            self._failed(job, Failure.REFUSED, self._location.describe(error))
+            self._failed(job, Failure.REFUSED, job.place.describe(error))
             return
         job.running[attempt] = time.monotonic()
         attempt.add_done_callback(partial(self._answered, job))
@@ -205,7 +212,7 @@ class Fetcher:
         if began is None:
             return
         if error is not None:
-            self._failed(job, classify(error), self._location.describe(error))
+            self._failed(job, classify(error), job.place.describe(error))
             return
         # Slices of an array, unlike those of a memoryview, give the garbage collector no work.
         data = np.frombuffer(attempt.result(), np.uint8)
@@ -257,7 +264,7 @@ class Fetcher:
             return
         if failure is Failure.EXPIRED:
             with contextlib.suppress(StorageError):
-                self._transport = transport_for(self._location, renew=True)
+                self._transports[job.place.url] = transport_for(job.place, renew=True)
         if not job.running:
             self.counters.retries += 1
             longest = min(_FIRST_BACKOFF_SECONDS * 2 ** (tries - 1), _LONGEST_BACKOFF_SECONDS)
@@ -268,10 +275,11 @@ class Fetcher:
         self._active.remove(job)
         read = job.read
         holding = f" ({read.name_part(job.wanted[0])})" if read.name_part and job.wanted else ""
+        advice = (_ADVICE | _ADVICE_ON_SOURCES if read.store else _ADVICE)[failure]
         job.result.set_exception(
             StorageError(
-                f"Cannot read bytes {job.start}-{job.stop} of {self._location / read.key}"
-                f"{holding}: {_ADVICE[failure]} Try {tries} gave: {detail}"
+                f"Cannot read bytes {job.start}-{job.stop} of {job.place / read.key}"
+                f"{holding}: {advice} Try {tries} gave: {detail}"
             )
         )
         self._loop.call_soon(self._advance)
@@ -285,9 +293,9 @@ class Fetcher:
         self._watch = None
         now, patience, counters = time.monotonic(), self._control.patience(), self.counters
         doubled = sum(len(job.running) > 1 for job in self._active)
-        # A second read of a local file would only queue behind the first.
-        for job in list(self._active) if self._location.protocol != "file" else ():
-            if not 0 < len(job.running) < 3:
+        for job in list(self._active):
+            # A second read of a local file would only queue behind the first.
+            if not 0 < len(job.running) < 3 or job.place.protocol == "file":
                 continue
             overdue = (now - max(job.running.values())) / patience
             size = job.stop - job.start

@@ -55,6 +55,8 @@ class Location:
     options: dict[str, Any] = field(default_factory=dict, compare=False)
     # Of a dataset: the prefixes outside it under which its references may be followed.
     allow: tuple[str, ...] = field(default=(), compare=False)
+    # The `storage_options` as given, since those references may be in another store.
+    given: Mapping[str, Any] | None = field(default=None, compare=False)
 
     @staticmethod
     def parse(url: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Location:
@@ -64,18 +66,22 @@ class Location:
         protocol = protocol_of(text)
         rest = text.partition("://")[2] if _SCHEME.match(text) else text
         if protocol == "file":
-            return Location(os.path.abspath(os.path.expanduser(rest)), protocol)
+            return Location(os.path.abspath(os.path.expanduser(rest)), protocol, given=options)
         if protocol in ("s3", "gs"):
             text = f"{protocol}://{rest}"
-        location = Location(
-            text.rstrip("/"), protocol, by_protocol(options, protocol).get(protocol, {})
-        )
+        own = by_protocol(options, protocol).get(protocol, {})
+        location = Location(text.rstrip("/"), protocol, own, given=options)
         location.cloud()
         return location
 
     def allowing(self, prefixes: Prefixes) -> Location:
         listed = [prefixes] if isinstance(prefixes, str | os.PathLike) else prefixes or ()
         return replace(self, allow=tuple(Location.parse(prefix).url for prefix in listed))
+
+    def beside(self, url: str) -> Location:
+        """Another place. Flat options reach it if it is in this store, or if this one is local."""
+        default = protocol_of(url) if self.protocol == "file" else self.protocol
+        return Location.parse(url, by_protocol(self.given, default))
 
     def __truediv__(self, name: str) -> Location:
         base, mark, query = (

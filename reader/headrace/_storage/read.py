@@ -9,6 +9,7 @@ from typing import Any
 import xxhash
 
 from headrace._arrays import Array
+from headrace._storage.location import Location
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Read:
     checksums: Sequence[int] | None = None
     name_part: Callable[[int], str] | None = None
     parse: Callable[[list[Array]], Any] | None = None
+    # What `key` is relative to, if the object is a source that was indexed in place.
+    store: Location | None = None
 
     def cache_name(self, part: int) -> str:
         if self.checksums is not None:

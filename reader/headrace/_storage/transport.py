@@ -9,7 +9,7 @@ import re
 from collections.abc import Awaitable
 from datetime import timedelta
 from typing import Any, Protocol
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from headrace._errors import HeadraceError
 from headrace._storage import process
@@ -86,6 +86,7 @@ class _Fsspec:
         self._root = Location(path, location.protocol)
 
     def get(self, key: str, start: int, stop: int) -> Awaitable[Any]:
+        key = quote(key) if self._root.protocol in ("http", "https") else key
         filesystem, path = self._filesystem, (self._root / key).url
         if not filesystem.async_impl:
             return asyncio.to_thread(filesystem.cat_file, path, start=start, end=stop)
@@ -138,7 +139,8 @@ def classify(error: BaseException) -> Failure:
         return Failure.NO_RANGES
     if status in (429, 503) or "SlowDown" in text:
         return Failure.THROTTLED
-    if status == 416 or "InvalidRange" in text:
+    # The last is obstore's word for a range that runs past the object's end.
+    if status == 416 or "InvalidRange" in text or "UnexpectedRange" in text:
         return Failure.DAMAGED
     if (400 <= status < 500 and status != 408) or isinstance(error, HeadraceError):
         return Failure.PASSING if "RequestTimeout" in text else Failure.REFUSED

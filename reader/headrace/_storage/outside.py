@@ -1,0 +1,67 @@
+"""References to files outside a dataset, which are followed only where the reader allows."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Mapping
+from urllib.parse import unquote
+
+from headrace._errors import StorageError
+from headrace._storage.location import Location
+
+_HOSTED = re.compile(r"((?:s3|gs|https?)://[^/]+)/?(.*)", re.DOTALL)
+_MOST_PREFIXES_SHOWN = 3
+
+
+def is_under(url: str, prefix: str) -> bool:
+    return f"{url}/".startswith(f"{prefix.rstrip('/')}/")
+
+
+def is_plain(url: str) -> bool:
+    """Whether a URL names the place that it seems to: it neither climbs out nor chains."""
+    if url.startswith("/"):
+        return ".." not in url.split("/")
+    return "://" in url and "::" not in url and ".." not in re.split(r"[/\\]", unquote(url))
+
+
+def follow(dataset: Location, stores: Mapping[str, str], name: str) -> tuple[Location, str]:
+    """Where a store is: a bucket, host or disk, and what comes before its keys there.
+
+    Stores in one bucket share it, and so share connections.
+    """
+    if name not in stores:
+        raise StorageError(
+            f"{dataset} keeps blocks in another store, {name!r}, which its manifest lacks."
+        )
+    url = stores[name]
+    if not is_plain(url):
+        raise StorageError(f"{dataset} points at {url!r}, which is not a plain path or URL.")
+    if not _is_allowed(dataset, url):
+        raise StorageError(_refusal(dataset, stores))
+    if url.startswith("/"):
+        return dataset.beside("/"), f"{url}/".lstrip("/")
+    if hosted := _HOSTED.fullmatch(url):
+        folder = unquote(hosted[2]) if url.startswith("http") else hosted[2]
+        return dataset.beside(hosted[1]), f"{folder}/".lstrip("/")
+    return dataset.beside(url), ""
+
+
+def _is_allowed(dataset: Location, url: str) -> bool:
+    return any(is_under(url, prefix) for prefix in (dataset.url, *dataset.allow))
+
+
+def _refusal(dataset: Location, stores: Mapping[str, str]) -> str:
+    needed = sorted({url for url in stores.values() if not _is_allowed(dataset, url)})
+    if len(needed) > _MOST_PREFIXES_SHOWN:
+        shared = needed[0]
+        while shared and not all(is_under(url, shared) for url in needed):
+            shared = shared.rpartition("/")[0]
+        # Never a whole disk, nor every bucket or host.
+        needed = [shared] if shared and not shared.endswith((":", ":/")) else needed
+    prefixes = [*dataset.allow, *needed]
+    flags = " ".join(f"--allow {shlex.quote(prefix)}" for prefix in prefixes)
+    return (
+        f"{dataset} is indexed in place, and its values are in files outside it. If you trust it "
+        f"to read there, open it with allow={prefixes!r}, or add {flags} to the command."
+    )
