@@ -72,7 +72,13 @@ def check_conditional_put(existing: Location, content: bytes) -> None:
 def _create(location: Location, content: bytes) -> None:
     filesystem, path = location.filesystem()
     if location.protocol != "file":
-        filesystem.pipe_file(path, content, mode="create")
+        try:
+            filesystem.pipe_file(path, content, mode="create")
+        except OSError as error:
+            # s3fs knows the refusal by a field that not every store sends.
+            if "PreconditionFailed" in str(error.__cause__):
+                raise FileExistsError(path) from None
+            raise
         return
     whole = _beside(path)
     try:
