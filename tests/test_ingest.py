@@ -109,13 +109,15 @@ def test_worker_processes_give_the_same_values(tmp_path, monkeypatch):
         ingest(files, tmp_path / "other")
 
 
-def test_a_static_variable_in_one_file_is_taken_and_a_late_one_is_listed(tmp_path):
+def test_variables_that_only_some_files_have(tmp_path):
     height = ("lat", f4([7, 8, 9]))
     files = [day(tmp_path, 1, height=height), day(tmp_path, 0, extra=("time", f4([1])))]
-    result = ingest(files, tmp_path / "ds")
+    with pytest.warns(headrace.HeadraceWarning, match="cover 50.0% of 'extra'"):
+        ingest(files, tmp_path / "ds")
+    ds = headrace.open(tmp_path / "ds")
 
-    assert headrace.open(tmp_path / "ds")["height"].read().tolist() == [7, 8, 9]
-    assert list(result.left_out) == ["extra"]
+    assert ds["height"].read().tolist() == [7, 8, 9]
+    np.testing.assert_array_equal(ds["extra"].read(), [1, np.nan])
 
 
 def test_jitter_in_the_grid_is_one_grid(tmp_path):
@@ -133,7 +135,10 @@ def test_jitter_in_the_grid_is_one_grid(tmp_path):
         ({"v": ("lat time", f4([[1], [2], [3]]), {"units": "K"})}, "its dimensions are"),
         ({"v": ("time lat", np.int64([[1, 2, 3]]), {"units": "K"})}, "int64 values do not all fit"),
         ({"land": ("lat", f4([1, 1, 1]))}, "must be the same in every file"),
-        ({"time": ("time", [0.0], {"units": "days since 2000-01-01"})}, "does not follow"),
+        (
+            {"time": ("time", [0.0], {"units": "days since 2000-01-01"})},
+            "--overlap first|--replace",
+        ),
         (
             {"time": ("time", [1.0], {"units": "days since 2000-01-01", "calendar": "noleap"})},
             "calendar 'noleap'",
@@ -144,7 +149,7 @@ def test_jitter_in_the_grid_is_one_grid(tmp_path):
                 "v": ("time lat", f4([[1, 2]])),
                 "land": ("lat", f4([0, 1])),
             },
-            "2 steps instead of 3",
+            "not parts of one grid.*--offset",
         ),
     ],
 )
@@ -187,7 +192,7 @@ def test_damage_found_after_packs_were_written_leaves_nothing(tmp_path, monkeypa
     ("arguments", "message"),
     [
         ({"sources": "nothing.nc"}, "nothing.nc does not exist"),
-        ({"sources": "*.h5"}, "no NetCDF, HDF5 or Zarr data"),
+        ({"sources": "*.h5"}, "no NetCDF, HDF5, Zarr.* data"),
         ({"variables": ["lnd"]}, "Did you mean 'land'"),
         ({"variables": ["lat"]}, "it is a coordinate"),
         ({"block": {"lta": 2}}, "Did you mean 'lat'"),
@@ -195,7 +200,7 @@ def test_damage_found_after_packs_were_written_leaves_nothing(tmp_path, monkeypa
         ({"block": {"time": 10**9}}, "the limit is"),
         ({"along": "tim"}, "Did you mean 'time'"),
         ({"engine": "sprak"}, "Did you mean 'spark'"),
-        ({"in_place": True}, "in place"),
+        ({"in_place": True, "block": {"lat": 2}}, "sources' own chunks"),
         ({"dataset": "day0.nc"}, "is a file"),
         ({"dataset": "."}, "is not a Headrace dataset"),
     ],

@@ -4,78 +4,202 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import headrace_indexing
-from headrace._cli import DatasetArgument, JsonOption, StorageOption, app, lengths, pairs, run
+from headrace._cli import (
+    AllowOption,
+    DatasetArgument,
+    JsonOption,
+    StorageOption,
+    app,
+    lengths,
+    pairs,
+    run,
+)
 from headrace._errors import HeadraceError
+from headrace._units import format_bytes
+
+if TYPE_CHECKING:
+    from headrace_indexing._ingest import IngestResult
 
 _SHOWN_LEFT_OUT = 10
+
+Branch = Annotated[str | None, typer.Option(metavar="NAME", help="The branch to commit to.")]
+SingleWriter = Annotated[
+    bool, typer.Option("--single-writer", help="Promise that nobody else writes meanwhile.")
+]
+
+
+def _several(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"{text}; repeat for more.")
 
 
 @app.command()
 def ingest(
-    sources: Annotated[
-        list[str], typer.Argument(metavar="SOURCE...", help="Files, folders, globs or URLs.")
-    ],
-    dataset: DatasetArgument,
-    var: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A variable to take; repeat for more.")
+    paths: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="SOURCE... DATASET",
+            help="Files, folders, globs or URLs, each perhaps as NAME=SOURCE; then the dataset.",
+        ),
     ] = None,
+    var: Annotated[list[str] | None, _several("NAME", "A variable or group to take")] = None,
+    in_place: Annotated[
+        bool, typer.Option("--in-place", help="Write only statistics and byte ranges.")
+    ] = False,
     block: Annotated[
         str | None, typer.Option(metavar="DIM=N,...", help="The block's lengths.")
     ] = None,
     along: Annotated[
-        str | None, typer.Option(metavar="DIM", help="The dimension to join files along.")
+        str | None, typer.Option(metavar="DIM", help="The dimension to join or stack files along.")
     ] = None,
+    pattern: Annotated[
+        str | None, typer.Option(help="What files' names say, as in '{time}.{var}.tif'.")
+    ] = None,
+    dims: Annotated[list[str] | None, _several("[NAME=]DIM,...", "Names for dimensions")] = None,
+    offset: Annotated[
+        list[str] | None, _several("[NAME:]DIM=N,...", "Where a variable or file begins")
+    ] = None,
+    overlap: Annotated[
+        str | None,
+        typer.Option(metavar="first|last", help="Whose values to keep where files overlap."),
+    ] = None,
+    units: Annotated[list[str] | None, _several("NAME=UNITS", "Units to label it with")] = None,
     nodata: Annotated[
-        str | None, typer.Option(metavar="NUMBER", help="The stored value of missing cells.")
+        list[str] | None, _several("[NAME=]NUMBER", "The stored value of missing cells")
     ] = None,
     tile: Annotated[
         str | None,
         typer.Option(metavar="DIM=N,...", help="Parts of a block with statistics, or 'none'."),
     ] = None,
     classes: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="A class layer with many classes; repeat for more."),
+        list[str] | None, _several("NAME", "A class layer with many classes")
     ] = None,
-    histograms: Annotated[bool, typer.Option(help="Keep a histogram in each index row.")] = True,
-    engine: Annotated[str, typer.Option(help="'local' or 'spark'.")] = "local",
+    histograms: Annotated[
+        bool | None, typer.Option(help="Keep a histogram in each index row (the default).")
+    ] = None,
+    skip_bad: Annotated[
+        bool, typer.Option("--skip-bad", help="Go on without unreadable files, and list them.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the plan, and write nothing.")
+    ] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Overwrite steps that the dataset has.")
+    ] = False,
+    branch: Branch = None,
+    single_writer: SingleWriter = False,
+    engine: Annotated[str | None, typer.Option(help="'local' (the default) or 'spark'.")] = None,
     as_json: JsonOption = False,
     storage_option: StorageOption = None,
+    allow: AllowOption = None,
 ) -> None:
-    """Copy NetCDF, HDF5 or Zarr sources into a dataset. Run it again with more files to append.
+    """Copy array files into a dataset, or index them in place. Run it again to add more.
 
     Example: headrace ingest 'era5/*.nc' s3://bucket/era5 --var t2m --block time=4,lat=128,lon=128
     """
-    result = headrace_indexing.ingest(
-        sources,
-        dataset,
-        variables=var,
-        block=lengths(block, "--block"),
-        along=along,
-        engine=engine,
-        storage_options=pairs(storage_option, "--storage-option"),
-        nodata=None if nodata is None else _number(nodata),
-        tile=False if tile == "none" else lengths(tile, "--tile"),
-        classes=classes,
-        histograms=histograms,
-    )
+    flags = {
+        "sources": paths and paths[:-1],
+        "dataset": paths and paths[-1],
+        "variables": var,
+        "in_place": in_place,
+        "block": lengths(block, "--block"),
+        "along": along,
+        "pattern": pattern,
+        "dims": _by_name(dims, "=", "--dims"),
+        "offset": {
+            k: lengths(at, "--offset") for k, at in _by_name(offset, ":", "--offset").items()
+        },
+        "overlap": overlap,
+        "units": pairs(units, "--units"),
+        "nodata": {k: _number(text) for k, text in _by_name(nodata, "=", "--nodata").items()},
+        "tile": tile != "none" and lengths(tile, "--tile"),
+        "classes": classes,
+        "skip_bad": skip_bad,
+        "dry_run": dry_run,
+        "replace": replace,
+        "branch": branch,
+        "single_writer": single_writer,
+        "engine": engine,
+        "storage_options": pairs(storage_option, "--storage-option"),
+        "allow": allow,
+    }
+    arguments: dict[str, Any] = {name: value for name, value in flags.items() if value}
+    arguments |= {"tile": False} if tile == "none" else {}
+    arguments |= {} if histograms is None else {"histograms": histograms}
+    if "sources" not in arguments:
+        raise HeadraceError("Give one or more sources, and then the dataset.")
+    result = headrace_indexing.ingest(**arguments)
     if as_json:
         print(json.dumps(asdict(result), indent=2))
-        return
-    print(
-        f"Version {result.version}: {len(result.added):,} added, {len(result.skipped):,} skipped "
-        f"as already taken, joined along {result.along!r}"
-    )
+    else:
+        _print_lines(_report(result, dry_run))
+
+
+@app.command()
+def repoint(
+    dataset: DatasetArgument,
+    old: Annotated[str, typer.Argument(metavar="OLD", help="The folder that the sources were in.")],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="The folder that they are in now.")],
+    branch: Branch = None,
+    single_writer: SingleWriter = False,
+    as_json: JsonOption = False,
+    storage_option: StorageOption = None,
+) -> None:
+    """Follow sources that are indexed in place to where they have moved.
+
+    Example: headrace repoint era5 /data/era5 s3://bucket/era5
+    """
+    from headrace_indexing._repointing import repoint
+
+    options = pairs(storage_option, "--storage-option")
+    version = repoint(dataset, old, new, options, branch=branch, single_writer=single_writer)
+    print(json.dumps({"version": version}) if as_json else f"Version {version}: re-pointed")
+
+
+def _report(result: IngestResult, dry_run: bool) -> list[str]:
+    counts = f"{len(result.added):,} {'to add' if dry_run else 'added'}"
+    counts += f", {len(result.skipped):,} skipped as already taken"
+    counts += f", {len(result.failed):,} failed" * bool(result.failed)
+    title = "Dry run, nothing written" if dry_run else f"Version {result.version}"
+    lines = [f"{title}: {counts}, joined along {result.along!r}", f"  sizes {_pairs(result.sizes)}"]
     for name, shape in result.blocks.items():
-        print(f"  {name!r} in blocks of {','.join(f'{dim}={n}' for dim, n in shape.items())}")
-    for name, reason in list(result.left_out.items())[:_SHOWN_LEFT_OUT]:
-        print(f"  left out {name!r}: {reason}")
-    if len(result.left_out) > _SHOWN_LEFT_OUT:
-        print(f"  left out {len(result.left_out) - _SHOWN_LEFT_OUT} more; --json lists them")
+        lines.append(f"  {name!r} in blocks of {_pairs(shape)}")
+        if plan := result.plan.get(name):
+            sizes = ", ".join(f"{what}: {plan[what]:,}" for what in ("files", "blocks", "tasks"))
+            lines[-1] += f"; {format_bytes(plan['bytes'])} of values ({sizes})"
+    lines += [f"  failed: {result.left_out[file]}" for file in result.failed]
+    failed = set(result.failed)
+    others = [item for item in result.left_out.items() if item[0] not in failed]
+    lines += [f"  left out {name!r}: {reason}" for name, reason in others[:_SHOWN_LEFT_OUT]]
+    if len(others) > _SHOWN_LEFT_OUT:
+        lines.append(f"  left out {len(others) - _SHOWN_LEFT_OUT} more; --json lists them")
+    if result.allow:
+        more = ", ..." * (len(result.allow) > _SHOWN_LEFT_OUT)
+        shown = ", ".join(map(repr, result.allow[:_SHOWN_LEFT_OUT]))
+        lines.append(f"  values stay in their files: open it with allow=[{shown}{more}]")
+    return lines
+
+
+def _print_lines(lines: list[str]) -> None:
+    for line in lines:
+        # Names come from files, and must not drive the terminal.
+        print(line if line.isprintable() else ascii(line))
+
+
+def _pairs(sizes: dict[str, int]) -> str:
+    return ",".join(f"{dim}={size}" for dim, size in sizes.items())
+
+
+def _by_name(texts: list[str] | None, mark: str, flag: str) -> dict[str, str]:
+    """With no name, a value is for every variable."""
+    found = {name or "*": rest for name, _, rest in (text.rpartition(mark) for text in texts or ())}
+    if len(found) < len(texts or ()):
+        raise HeadraceError(f"{flag} is given twice for the same thing.")
+    return found
 
 
 def _number(text: str) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -18,16 +18,11 @@ from headrace._storage.location import Location
 from headrace_indexing._editing.placing import Arrival, Incoming, Placement
 from headrace_indexing._editing.splicing import Piece, Splicer, trees_of
 from headrace_indexing._engines import Engine, Work
-from headrace_indexing._planning.detail import Detail
-from headrace_indexing._planning.joining import Frame, in_order
-from headrace_indexing._planning.manifests import THE_DATASET, next_manifest
-from headrace_indexing._planning.tasks import plan_tasks
-from headrace_indexing._sources.layout import FileLayout
 from headrace_indexing._writing.commit import Change, ConflictError, Job
 from headrace_indexing._writing.packs import run_task
 from headrace_indexing._writing.records import sources_taken
 
-__all__ = ["Arrival", "Piece", "add_steps", "existing", "grow", "not_yet_taken"]
+__all__ = ["Arrival", "Piece", "add_steps", "existing", "not_yet_taken"]
 
 # A log entry lists this many. `diff` has them all.
 _SOURCES_IN_LOG = 100
@@ -161,27 +156,3 @@ def add_steps(
 
     version = job.commit(change_of, workers)
     return manifest, version
-
-
-def grow(
-    job: Job,
-    workers: Engine,
-    dataset: Location,
-    base: Index | None,
-    layouts: Sequence[FileLayout],
-    along: str,
-    block: Mapping[str, int],
-    detail: Detail,
-) -> tuple[Manifest, int, list[FileLayout]]:
-    """Returns the new manifest, its version, and the layouts in their order."""
-    before = base.manifest if base else None
-    frame = Frame(THE_DATASET, before.sizes, before.coordinates) if before else None
-    layouts = in_order(layouts, along, frame)
-    manifest = detail.applied(next_manifest(before, layouts, along, block), before)
-    work = [
-        Work(partial(run_task, t), t.segment, t.tree, t.top_level, t.block_count, t.raw_bytes)
-        for t in plan_tasks(dataset, job.id, manifest, layouts)
-    ]
-    records = {str(x.file): {"url": str(x.file), "identity": x.file.identity} for x in layouts}
-    change = Change(manifest, job.stage(workers, work), records)
-    return manifest, job.commit(lambda _: change), layouts

@@ -1,47 +1,55 @@
-"""Ingest: files -> layouts -> tasks -> packs and staged rows -> one commit."""
+"""Ingest: files -> layouts -> one assembly -> tasks -> packs and staged rows -> one commit."""
 
 from __future__ import annotations
 
+import dataclasses
 import os
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
-from headrace._errors import HeadraceError, HeadraceWarning, SourceError
+from headrace._errors import HeadraceError, SourceError
 from headrace._format.manifest import Manifest
-from headrace._storage.location import Location, by_protocol, protocol_of
-from headrace._units import whole_number
+from headrace._storage.location import Location, Prefixes, by_protocol, protocol_of
+from headrace_indexing._arguments import arrangement_by, lengths_of, wanted_by
 from headrace_indexing._engines import Engine, make_engine
-from headrace_indexing._growing import existing, grow, not_yet_taken
+from headrace_indexing._growing import Arrival, Piece, add_steps, existing, not_yet_taken
+from headrace_indexing._headers import Headers, in_batches, read_headers
+from headrace_indexing._planning.assembly import Arrangement, Assembly, assemble
 from headrace_indexing._planning.detail import Detail
-from headrace_indexing._planning.joining import choose_along
-from headrace_indexing._sources.files import SourceFile, find_sources
-from headrace_indexing._sources.layout import FileLayout, Wanted, describe
+from headrace_indexing._planning.manifests import next_manifest
+from headrace_indexing._planning.tasks import Target, Task, plan_tasks
+from headrace_indexing._sources.digest import digest_of
+from headrace_indexing._sources.naming import files_of, given_sources
 from headrace_indexing._writing.commit import Job
-
-Path = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
 class IngestResult:
+    # After a dry run, the version that the job would follow: -1 if there is none.
     version: int
     added: list[str]
     skipped: list[str]
-    # A bad file stops the whole ingest, so a result has none.
+    # With `skip_bad`, the files that could not be read. `left_out` has the reasons.
     failed: list[str]
     along: str
     # Each variable's block, by dimension.
     blocks: dict[str, dict[str, int]]
-    # Arrays that were not taken, and why.
+    # Arrays and files that were not taken, and why.
     left_out: dict[str, str] = field(default_factory=dict)
+    # Of the dataset afterwards.
+    sizes: dict[str, int] = field(default_factory=dict)
+    # For each variable that the job writes: its "files", "tasks", "blocks" and "bytes" of values.
+    plan: dict[str, dict[str, int]] = field(default_factory=dict)
+    # What a reader must allow, if the dataset has files in place.
+    allow: list[str] = field(default_factory=list)
 
 
 def ingest(
-    sources: Path | Iterable[Path],
-    dataset: Path,
+    sources: Any,
+    dataset: str | os.PathLike[str],
     variables: str | Sequence[str] | None = None,
     block: Mapping[str, int] | None = None,
     along: str | None = None,
@@ -49,97 +57,166 @@ def ingest(
     engine: str = "local",
     storage_options: Mapping[str, Any] | None = None,
     *,
-    nodata: float | None = None,
+    nodata: float | Mapping[str, float] | None = None,
+    dims: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
+    units: Mapping[str, str] | None = None,
+    pattern: str | None = None,
+    offset: Mapping[str, Any] | None = None,
+    overlap: Literal["first", "last"] | None = None,
     tile: Mapping[str, int] | Literal[False] | None = None,
     classes: str | Sequence[str] | None = None,
     histograms: bool = True,
+    skip_bad: bool = False,
+    dry_run: bool = False,
+    replace: bool = False,
+    branch: str | None = None,
+    single_writer: bool = False,
+    allow: Prefixes = None,
 ) -> IngestResult:
-    """Copy NetCDF, HDF5 or Zarr sources into a dataset, as its first version or as an append.
+    """Copy sources into a dataset, or index them in place, as its first version or its next.
 
-    `sources` are paths, folders, globs or URLs. Files that the dataset has taken are skipped.
+    `sources` are paths, folders, globs, URLs, xarray Datasets or arrays. "NAME=SOURCE" or a
+    mapping names their variables. Files that the dataset has taken are skipped.
+    `docs/ingest.md` and `docs/sources.md` have the rules.
     """
-    if in_place:
-        raise HeadraceError("This Headrace only copies its sources; it cannot index them in place.")
-    urls = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
-    if not urls:
+    given = list(given_sources(sources))
+    if not given:
         raise HeadraceError("There are no sources to ingest.")
-    if not isinstance(block or {}, Mapping):
-        raise HeadraceError("`block` maps dimensions to lengths, as in {'time': 4}.")
-    lengths = {dim: whole_number(n, f"block[{dim!r}]", least=1) for dim, n in (block or {}).items()}
-    detail = Detail.parse(tile, classes, histograms)
-    names = [variables] if isinstance(variables, str) else list(variables or ()) or None
+    wanted = wanted_by(variables, nodata, dims, units, in_place)
+    writer = _Writer(
+        arrangement_by(along, pattern, offset, overlap),
+        lengths_of(block, "block", 1),
+        Detail.parse(tile, classes, histograms),
+        in_place,
+        replace,
+        dry_run,
+    )
+    urls = [source.url for source in given if source.array is None]
     remote = [found for found in map(protocol_of, [dataset, *urls]) if found != "file"]
     options = by_protocol(storage_options, remote[0] if remote else "file")
-    target, patterns = (
-        Location.parse(dataset, options),
-        [Location.parse(url, options) for url in urls],
+    target = Location.parse(dataset, options).allowing(allow)
+
+    base, passed_over = existing(target, branch), list[str]()
+    found = files_of(given, options, target, passed_over)
+    # A name that a pattern or NAME= gives is not the one that `variables` has for the array.
+    names = None if any(source.name for source in given) or pattern else wanted.variables
+    files, skipped = not_yet_taken(found, base, replace=replace, variables=names)
+    headers = Headers()
+    if base is not None:
+        known = {name: base.manifest.variables[name].dims for name in base.manifest.data_variables}
+        wanted = dataclasses.replace(wanted, known_dims=known)
+        manifest, version = base.manifest, base.snapshot.version
+        if along not in (None, manifest.along):
+            raise HeadraceError(f"The dataset grows along {manifest.along!r}, not {along!r}.")
+    logged = {
+        "variables": wanted.variables,
+        "block": writer.block,
+        "along": along,
+        "in_place": in_place,
+        "engine": engine,
+        "nodata": {name: str(marker) for name, marker in wanted.nodata.items()},
+        "dims": wanted.dims,
+        "units": wanted.units,
+        "pattern": pattern,
+        "offset": writer.arrangement.offsets,
+        "overlap": overlap,
+        "tile": "none" if tile is False else writer.detail.tile,
+        "classes": writer.detail.classes,
+        "no_histograms": not histograms,
+        "skip_bad": skip_bad,
+        "replace": replace,
+    }
+    places = [target, *(Location.parse(source.url, options) for source in given)]
+    failed: dict[str, str] = {}
+    while files := [file for file in files if str(file) not in failed]:
+        job = Job(
+            target,
+            base,
+            "ingest",
+            {name: value for name, value in logged.items() if value},
+            resumes=str(files[0]),
+            single_writer=single_writer,
+        )
+        try:
+            # The engine closes first, so that no task writes while the job cleans up.
+            with job, closing(make_engine(engine, target, places)) as workers:
+                headers = read_headers(workers, files, wanted, writer.arrangement.pattern, skip_bad)
+                failed |= headers.failed
+                if headers.layouts:
+                    manifest, version = writer.write(job, workers, headers)
+            break
+        except HeadraceError as error:
+            # Damage that no header shows. The steps must be laid out again without that file.
+            damaged = [str(f) for f in files if str(error).startswith(f"Cannot read {f}: ")]
+            if not (skip_bad and damaged):
+                raise
+            failed[damaged[0]], headers = str(error), Headers()
+    if base is None and not headers.layouts:
+        raise SourceError(f"None of the sources can be read. {next(iter(failed.values()))}")
+    left_out = dict.fromkeys(passed_over, "it is not an array file") | headers.left_out | failed
+    return IngestResult(
+        version,
+        writer.added if headers.layouts else [],
+        skipped,
+        list(failed),
+        manifest.along,
+        {n: dict(zip(v.dims, v.block, strict=True)) for n, v in manifest.variables.items()},
+        left_out,
+        dict(manifest.sizes),
+        writer.plan if headers.layouts else {},
+        sorted(set(manifest.stores.values())),
     )
 
-    base = existing(target)
-    files, skipped = not_yet_taken(find_sources(patterns, target), base)
-    if base is not None and not files:
-        _wanted_by(base.manifest, names, along, nodata)
-        return _result(base.manifest, base.snapshot.version, [], skipped, {})
-    # The engine closes first, so that no task writes while the job cleans up.
-    with Job(target, base) as job, closing(make_engine(engine, target, patterns)) as workers:
-        if base is None:
-            wanted = _wanted_from(files, Wanted(names, nodata), along)
-        else:
-            wanted = _wanted_by(base.manifest, names, along, nodata)
-        assert wanted.along is not None
-        layouts = _describe_all(workers, files, wanted)
-        manifest, version, layouts = grow(
-            job, workers, target, base, layouts, wanted.along, lengths, detail
+
+@dataclass
+class _Writer:
+    arrangement: Arrangement
+    block: dict[str, int]
+    detail: Detail
+    in_place: bool
+    replace: bool
+    dry_run: bool
+    added: list[str] = field(default_factory=list)
+    plan: dict[str, dict[str, int]] = field(default_factory=dict)
+
+    def write(self, job: Job, workers: Engine, headers: Headers) -> tuple[Manifest, int]:
+        base = job.base.manifest if job.base else None
+        digests = partial(in_batches, workers, digest_of, label="Comparing static variables")
+        assembly = assemble(headers.layouts, base, self.arrangement, digests)
+        proposed = next_manifest(
+            base, assembly, self.block, in_place=self.in_place, may_replace=self.replace
         )
-    left_out = {name: why for layout in layouts for name, why in layout.left_out.items()}
-    return _result(manifest, version, [str(layout.file) for layout in layouts], skipped, left_out)
-
-
-def _wanted_from(files: Sequence[SourceFile], given: Wanted, along: str | None) -> Wanted:
-    """Settle, from the first files, what to take from them all."""
-    first = describe(files[0], given)
-    names = [name for name, found in first.fields.items() if not found.is_coordinate]
-    dims = {name: found.dims for name, found in first.fields.items()}
-    unsettled = Wanted(names, given.nodata, dims=dims, optional=frozenset(names))
-    along = choose_along([first, *(describe(file, unsettled) for file in files[1:2])], along)
-    static = frozenset(name for name in names if along not in dims[name])
-    return Wanted(names, given.nodata, along, dims, static)
-
-
-def _wanted_by(
-    manifest: Manifest, names: Sequence[str] | None, along: str | None, nodata: float | None
-) -> Wanted:
-    if along not in (None, manifest.along):
-        raise HeadraceError(f"The dataset grows along {manifest.along!r}, not {along!r}.")
-    own = manifest.data_variables
-    static = frozenset(name for name in own if manifest.along not in manifest.variables[name].dims)
-    if names is not None and {name.lstrip("/") for name in names} | static != set(own):
-        raise HeadraceError(
-            f"The dataset has the variables {', '.join(own)}, and an append takes just those."
-        )
-    dims = {name: variable.dims for name, variable in manifest.variables.items()}
-    return Wanted(own, nodata, manifest.along, dims, static)
-
-
-def _describe_all(engine: Engine, files: Sequence[SourceFile], wanted: Wanted) -> list[FileLayout]:
-    layouts = engine.map(partial(describe, wanted=wanted), files, "Reading headers")
-    # Once for each kind, not once for each file.
-    notes = {text: layout.file for layout in reversed(layouts) for text in layout.warnings}
-    for text, file in notes.items():
-        warnings.warn(f"In {file}, {text}", HeadraceWarning, stacklevel=3)
-    for layout in layouts:
-        if wanted.along not in layout.sizes:
-            raise SourceError(
-                f"{layout.file} has no dimension {wanted.along!r} to be joined along."
+        proposed = self.detail.applied(proposed, base)
+        self.added, self.plan = [str(placed.file) for placed in assembly.files], {}
+        arrivals = [
+            Arrival(
+                str(p.file), p.file.identity, p.start, p.stop, p.variables, self.in_place, p.is_tile
             )
-    return layouts
+            for p in assembly.files
+        ]
+        return add_steps(
+            job,
+            workers,
+            proposed,
+            list(assembly.variables),
+            arrivals,
+            partial(self._tasks, job, assembly, proposed),
+            replace=self.replace,
+            dry_run=self.dry_run,
+            chunk_steps=assembly.chunk_steps,
+        )
 
-
-def _result(
-    manifest: Manifest, version: int, added: list[str], skipped: list[str], left_out: dict[str, str]
-) -> IngestResult:
-    blocks = {
-        name: dict(zip(variable.dims, variable.block, strict=True))
-        for name, variable in manifest.variables.items()
-    }
-    return IngestResult(version, added, skipped, [], manifest.along, blocks, left_out)
+    def _tasks(self, job: Job, assembly: Assembly, manifest: Manifest, piece: Piece) -> list[Task]:
+        every, stores = [], manifest.stores if self.in_place else None
+        for tree, name in enumerate(piece.variables, piece.first_tree):
+            target = Target(job.dataset, job.id, manifest.variables[name], piece.segment, tree)
+            patchwork, steps = assembly.variables[name], range(piece.start, piece.stop)
+            tasks = plan_tasks(target, patchwork, assembly.along, steps, piece.position, stores)
+            if name not in self.plan:
+                files = len({str(part.array.file) for part in patchwork.parts})
+                self.plan[name] = {"files": files, "tasks": 0, "blocks": 0, "bytes": 0}
+            self.plan[name]["tasks"] += len(tasks)
+            self.plan[name]["blocks"] += sum(task.block_count for task in tasks)
+            self.plan[name]["bytes"] += sum(task.raw_bytes for task in tasks)
+            every += tasks
+        return every

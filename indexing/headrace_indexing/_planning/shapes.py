@@ -8,13 +8,21 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from headrace._arrays import Array, ceil_div
-from headrace._units import KIB, MIB
+from headrace._units import GIB, KIB, MIB
+from headrace_indexing._sources.protocol import Storage
 
 TASK_BYTES = 64 * MIB
+# A task may grow so that it need not share chunks with others: this far in memory, then on disk.
+MEMORY_BYTES = 256 * MIB
+_DISK_BYTES = 32 * GIB
+_WORTH_THE_DISK = 2
 
 _BLOCK_BYTES = 256 * KIB
 _FIRST_TIME_STEPS = 4
 _MOST_BLOCKS_IN_TASK = 4096
+_MOST_BLOCKS_ON_DISK = 1 << 17
+_FILES_IN_TASK = 128
+_LARGEST_UNCUT = 1 * MIB
 
 
 def choose_block(
@@ -38,20 +46,57 @@ def choose_block(
     return tuple(given[dim] if dim == time and dim in given else n for dim, n in block.items())
 
 
+def read_unit(shape: Sequence[int], storage: Storage, item_bytes: int) -> tuple[int, ...]:
+    """A source's chunk, or where that can be read in parts, a run of about 256 KiB of it."""
+    unit = list(storage.chunks or shape)
+    if storage.is_raw and math.prod(unit) * item_bytes > _LARGEST_UNCUT:
+        room = _BLOCK_BYTES // item_bytes
+        for axis in reversed(storage.axes or range(len(unit))):
+            if unit[axis] > room:
+                # Even shares, so that the last is not a sliver.
+                unit[axis] = ceil_div(unit[axis], ceil_div(unit[axis], max(room, 1)))
+            room //= unit[axis] if unit[axis] == (storage.chunks or shape)[axis] else room + 1
+    return tuple(unit)
+
+
 def choose_task(
-    blocks: Sequence[int], block: Sequence[int], item_bytes: int, chunks: Sequence[int] | None
+    blocks: Sequence[int],
+    block: Sequence[int],
+    item_bytes: int,
+    chunk: Sequence[int],
+    axes: Sequence[int],
+    files: int = 1,
 ) -> list[int]:
-    """A task's size in blocks. It spans the source's chunks, and then its stored order."""
-    most = min(max(TASK_BYTES // (math.prod(block) * item_bytes), 1), _MOST_BLOCKS_IN_TASK)
+    """A task's size in blocks. It spans whole chunks if it can, and then the stored order."""
+    block_bytes = math.prod(block) * item_bytes
+    most = min(max(TASK_BYTES // block_bytes, 1), _MOST_BLOCKS_IN_TASK)
+    most = min(most, max(math.prod(blocks) * _FILES_IN_TASK // files, 1))
     task = [1] * len(blocks)
-    one_chunk = list(map(ceil_div, chunks or block, block))
-    for goal in (one_chunk, blocks):
-        for axis in reversed(range(len(blocks))):
-            room = most // (math.prod(task) // task[axis])
-            wanted = min(goal[axis], blocks[axis])
-            task[axis] = max(
-                task[axis], wanted if wanted <= room else room // task[axis] * task[axis]
-            )
+
+    def rereads(axis: int, count: int) -> float:
+        """How many tasks share a chunk along an axis, on average."""
+        length, size = count * block[axis], min(chunk[axis], blocks[axis] * block[axis])
+        shared = 1 + (size - math.gcd(length, size)) / length
+        return min(shared, ceil_div(blocks[axis], count))
+
+    def widen(enough: float, limit: int) -> None:
+        while math.prod(map(rereads, range(len(task)), task)) > enough:
+            axis = max(range(len(task)), key=lambda axis: rereads(axis, task[axis]))
+            room = min(limit // (math.prod(task) // task[axis]), 2 * task[axis], blocks[axis])
+            if room <= task[axis]:
+                return
+            aligned = math.lcm(block[axis], chunk[axis]) // block[axis]
+            task[axis] = aligned if task[axis] < aligned <= room else room
+
+    widen(1, most)
+    widen(1.25, min(MEMORY_BYTES // block_bytes, _MOST_BLOCKS_ON_DISK))
+    if math.prod(map(rereads, range(len(task)), task)) > _WORTH_THE_DISK:
+        widen(1.25, min(_DISK_BYTES // block_bytes, _MOST_BLOCKS_ON_DISK))
+    for axis in reversed(axes):
+        room = most // (math.prod(task) // task[axis])
+        task[axis] = max(
+            task[axis], blocks[axis] if blocks[axis] <= room else room // task[axis] * task[axis]
+        )
     return task
 
 

@@ -1,37 +1,27 @@
-"""Cut a new segment into tasks. A task is plain data, and makes one pack."""
+"""Cut a run of steps into tasks. A task is plain data, and as a rule makes one pack."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from urllib.parse import unquote
 
 import numpy as np
+import xxhash
 
-from headrace._arrays import Array, ceil_div, offsets, unflatten
+from headrace._arrays import Array, ceil_div, expand_boxes, run_starts
 from headrace._errors import SourceError
-from headrace._format.manifest import Manifest, Variable
+from headrace._format.manifest import Variable
 from headrace._format.schema import FANOUT_BITS, PACKS_FOLDER
 from headrace._storage.location import Location
-from headrace_indexing._planning.manifests import new_id
-from headrace_indexing._planning.shapes import bit_count, choose_task, interleave
-from headrace_indexing._sources.cf import Decoding
-from headrace_indexing._sources.files import SourceFile
-from headrace_indexing._sources.layout import FileLayout
+from headrace._storage.outside import is_under
+from headrace_indexing._planning.assembly import Part, Patchwork
+from headrace_indexing._planning.grids import BlockGrid, chunk_grids, regular_grid
+from headrace_indexing._planning.shapes import bit_count, choose_task, interleave, read_unit
 
 MOST_TASKS = 10_000_000
-
-
-@dataclass(frozen=True)
-class Excerpt:
-    """Steps `start:stop` of the segment, from a file that begins at its step `origin`."""
-
-    file: SourceFile
-    decoding: Decoding
-    origin: int
-    start: int
-    stop: int
 
 
 @dataclass(frozen=True)
@@ -48,9 +38,10 @@ class Task:
     shape: tuple[int, ...]
     # For each dimension, where the task's blocks begin and end in the segment.
     edges: tuple[tuple[int, ...], ...]
-    # The one that the excerpts divide.
-    axis: int
-    excerpts: tuple[Excerpt, ...]
+    # Cut down to the task's box. Blocks under none of them are left out.
+    parts: tuple[Part, ...] = ()
+    # For a task in place, by each file's URL: its store's name, and its key there.
+    addresses: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
     @property
     def block_count(self) -> int:
@@ -61,92 +52,191 @@ class Task:
         cells = math.prod(edges[-1] - edges[0] for edges in self.edges)
         return cells * np.dtype(self.variable.dtype).itemsize
 
+    @property
+    def identity(self) -> str:
+        """Of all that decides its rows, and the same in a job that is run again."""
+        facts = (replace(self.variable, tree=0), self.top_level, self.first_node, self.shape)
+        return xxhash.xxh3_128_hexdigest(
+            ascii((facts, self.edges, self.parts, self.addresses)).encode()
+        )
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where the tasks of one variable put their blocks."""
+
+    dataset: Location
+    job: str
+    variable: Variable
+    segment: int | None
+    tree: int
+
+
+def blank_tasks(
+    dataset: Location,
+    job: str,
+    variable: Variable,
+    segment: int | None,
+    tree: int,
+    sizes: Sequence[int],
+    phases: Sequence[int],
+    chunks: Sequence[int] | None = None,
+) -> list[Task]:
+    """Tasks with no parts that cover a box, for a caller that brings the values itself."""
+    grid = regular_grid(variable, sizes, phases)
+    item, axes = np.dtype(variable.dtype).itemsize, range(len(sizes))
+    shape = choose_task(grid.shape, variable.block, item, chunks or variable.block, axes)
+    return list(_tasks(Target(dataset, job, variable, segment, tree), [grid], [shape]))
+
 
 def plan_tasks(
-    dataset: Location, job: str, manifest: Manifest, layouts: Sequence[FileLayout]
+    target: Target,
+    patchwork: Patchwork,
+    along: str,
+    steps: range,
+    position: int,
+    stores: Mapping[str, str] | None,
 ) -> list[Task]:
-    """The tasks of the manifest's last segment, by rising tree and node."""
-    first_tree = new_id()
-    tasks: list[Task] = []
-    for tree, variable in enumerate(manifest.variables.values(), first_tree):
-        if manifest.along in variable.dims or len(manifest.segments) == 1:
-            tasks += _of_variable(
-                dataset, f"{PACKS_FOLDER}/{job}", tree, manifest, variable, layouts
-            )
-    return tasks
-
-
-def _of_variable(
-    dataset: Location,
-    folder: str,
-    tree: int,
-    manifest: Manifest,
-    variable: Variable,
-    layouts: Sequence[FileLayout],
-) -> Iterator[Task]:
-    grows, segment = manifest.along in variable.dims, manifest.segments[-1]
-    axis = variable.dims.index(manifest.along) if grows else 0
-    layouts = layouts if grows else [next(x for x in layouts if variable.name in x.fields)]
-    origins = offsets(np.array([layout.sizes[variable.dims[axis]] for layout in layouts]))
-    sizes, phases = list(manifest.shape(variable)), [0] * len(variable.dims)
-    if grows:
+    """For some steps that go to `position`, by rising node. With `stores`, they are in place."""
+    variable, sizes = target.variable, list(patchwork.shape)
+    axis, parts = 0, list(patchwork.parts)
+    phases = [0] * len(sizes)
+    if along in variable.dims:
+        axis = variable.dims.index(along)
         # An append's first blocks are short, so that the others line up with position 0.
-        sizes[axis] = segment.length
-        phases[axis] = manifest.segment_positions[segment.id] % variable.block[axis]
-    blocks = [
-        ceil_div(size + phase, n)
-        for size, phase, n in zip(sizes, phases, variable.block, strict=True)
+        sizes[axis], phases[axis] = len(steps), position % variable.block[axis]
+        parts = _within(patchwork, axis, steps)
+    if not parts:
+        # One missing cell, since a tree must have a row.
+        ones = [1] * len(sizes)
+        return list(_tasks(target, [regular_grid(variable, ones, [0] * len(sizes))], [ones]))
+    if stores is None or variable.is_coordinate:
+        grids = [replace(regular_grid(variable, sizes, phases), parts=parts)]
+        return list(_tasks(target, grids, [_copying_shape(variable, grids[0])]))
+    grids, item = chunk_grids(variable, parts, axis), np.dtype(variable.dtype).itemsize
+    shapes = [
+        choose_task(g.shape, g.largest, item, [1] * len(sizes), _stored_order(g), len(g.parts))
+        for g in grids
     ]
-    chunks = layouts[0].fields[variable.name].chunks
-    shape = choose_task(blocks, variable.block, np.dtype(variable.dtype).itemsize, chunks)
-    grid = list(map(ceil_div, blocks, shape))
-    if math.prod(grid) > MOST_TASKS:
-        raise SourceError(
-            f"{variable.name!r} in {layouts[0].file} has the shape {tuple(sizes)}, which needs "
-            f"more than {MOST_TASKS:,} tasks. Ingest fewer steps at a time, or use larger blocks."
-        )
-    points = unflatten(np.arange(math.prod(grid)), grid)
-    nodes = interleave(points, grid) << bit_count(shape)
-    top_level = max(ceil_div(bit_count(grid) + bit_count(shape), FANOUT_BITS) - 1, 0)
-    lean = replace(variable, attrs={})
-    for number, at in enumerate(np.argsort(nodes).tolist()):
-        edges = tuple(
-            _edges(*fields)
-            for fields in zip(
-                points[at].tolist(), shape, variable.block, phases, sizes, strict=True
-            )
-        )
-        yield Task(
-            dataset=dataset,
-            key=f"{folder}/{variable.tree}-{number:06d}.pack",
-            variable=lean,
-            segment=segment.id if grows else None,
-            tree=tree,
-            top_level=top_level,
-            first_node=int(nodes[at]),
-            shape=tuple(shape),
-            edges=edges,
-            axis=axis,
-            excerpts=_excerpts(layouts, variable.name, origins, edges[axis][0], edges[axis][-1]),
-        )
+    tasks = _tasks(target, grids, shapes)
+    return [replace(task, addresses=dict(_addresses(task, stores))) for task in tasks]
 
 
-def _edges(task: int, blocks: int, block: int, phase: int, size: int) -> tuple[int, ...]:
-    edges = (n * block - phase for n in range(task * blocks, (task + 1) * blocks + 1))
-    return tuple(edge for edge, _ in itertools.groupby(min(max(edge, 0), size) for edge in edges))
+def _within(patchwork: Patchwork, axis: int, steps: range) -> list[Part]:
+    """The parts in some steps, with positions that count from the first of those."""
+    starts, stops = (ends[:, axis] for ends in patchwork.boxes)
 
+    def moved(ends: tuple[int, ...], at: int) -> tuple[int, ...]:
+        return (*ends[:axis], at - steps.start, *ends[axis + 1 :])
 
-def _excerpts(
-    layouts: Sequence[FileLayout], name: str, origins: Array, start: int, stop: int
-) -> tuple[Excerpt, ...]:
-    first, last = np.searchsorted(origins, start, "right") - 1, np.searchsorted(origins, stop)
-    return tuple(
-        Excerpt(
-            layouts[at].file,
-            layouts[at].fields[name].decoding,
-            origin=int(origins[at]),
-            start=max(start, int(origins[at])),
-            stop=min(stop, int(origins[at + 1])),
+    return [
+        Part(
+            part.array,
+            moved(part.origin, part.origin[axis]),
+            moved(part.start, max(part.start[axis], steps.start)),
+            moved(part.stop, min(part.stop[axis], steps.stop)),
         )
-        for at in range(first, last)
+        for at in np.flatnonzero((starts < steps.stop) & (stops > steps.start)).tolist()
+        for part in [patchwork.parts[at]]
+    ]
+
+
+def _copying_shape(variable: Variable, grid: BlockGrid) -> list[int]:
+    part = grid.parts[0]
+    array, item = part.array, np.dtype(variable.dtype).itemsize
+    unit = read_unit(array.shape, array.storage, array.decoding.stored.itemsize)
+    # Cutting an array in memory costs nothing.
+    is_free = array.file.objects is not None and array.storage.is_raw
+    chunk = (
+        [1] * len(grid.shape) if is_free else [1] * part.stacked + list(map(min, unit, array.shape))
     )
+    return choose_task(
+        grid.shape, variable.block, item, chunk, _stored_order(grid), len(grid.parts)
+    )
+
+
+def _stored_order(grid: BlockGrid) -> list[int]:
+    part = grid.parts[0]
+    own = part.array.storage.axes or range(len(part.array.shape))
+    return [*range(part.stacked), *(part.stacked + axis for axis in own)]
+
+
+def _tasks(
+    target: Target, grids: Sequence[BlockGrid], shapes: Sequence[list[int]]
+) -> Iterator[Task]:
+    """Each grid has a run of node numbers to itself, so summaries' boxes never overlap."""
+    counts = [list(map(ceil_div, g.shape, shape)) for g, shape in zip(grids, shapes, strict=True)]
+    if sum(map(math.prod, counts)) > MOST_TASKS:
+        raise SourceError(
+            f"{target.variable.name!r} needs more than {MOST_TASKS:,} tasks. Ingest fewer steps "
+            "at a time, or use larger blocks."
+        )
+    bits = max(
+        bit_count(count) + bit_count(shape) for count, shape in zip(counts, shapes, strict=True)
+    )
+    top_level = max(ceil_div(bits + bit_count([len(grids)]), FANOUT_BITS) - 1, 0)
+    lean, numbers = replace(target.variable, attrs={}), itertools.count()
+    for place, (grid, shape, count) in enumerate(zip(grids, shapes, counts, strict=True)):
+        for node, point, touching in _occupied(grid, shape, count):
+            edges = tuple(
+                tuple(own[at * n : (at + 1) * n + 1].tolist())
+                for own, at, n in zip(grid.edges, point, shape, strict=True)
+            )
+            yield Task(
+                dataset=target.dataset,
+                key=f"{PACKS_FOLDER}/{target.job}/{target.tree}-{next(numbers):06d}.pack",
+                variable=lean,
+                segment=target.segment,
+                tree=target.tree,
+                top_level=top_level,
+                first_node=place << bits | node << bit_count(shape),
+                shape=tuple(shape),
+                edges=edges,
+                parts=tuple(_cut(grid.parts[at], edges) for at in touching),
+            )
+
+
+def _occupied(
+    grid: BlockGrid, shape: list[int], count: list[int]
+) -> Iterator[tuple[int, list[int], list[int]]]:
+    """For each task that has parts, or each if there are none: its number, place and parts."""
+    lows: Array = np.zeros((1, len(shape)), np.int64)
+    highs: Array = np.array([count])
+    if grid.parts:
+        first, last = blocks_under(grid.edges, grid.parts)
+        lows, highs = first // shape, ceil_div(last, np.array(shape))
+    owner, points = expand_boxes(lows, highs)
+    nodes = interleave(points, count)
+    order = np.argsort(nodes, kind="stable")
+    for some in np.split(order, run_starts(nodes[order])[1:]):
+        touching = owner[some].tolist() if grid.parts else []
+        yield int(nodes[some[0]]), points[some[0]].tolist(), touching
+
+
+def blocks_under(
+    edges: Sequence[Sequence[int] | Array], parts: Sequence[Part]
+) -> tuple[Array, Array]:
+    """For each part, the box of blocks that it touches."""
+    starts, stops = np.array([p.start for p in parts]).T, np.array([p.stop for p in parts]).T
+    lows = [np.searchsorted(own, at, "right") - 1 for own, at in zip(edges, starts, strict=True)]
+    highs = [np.searchsorted(own, at) for own, at in zip(edges, stops, strict=True)]
+    return np.transpose(lows), np.transpose(highs)
+
+
+def _cut(part: Part, edges: Sequence[Sequence[int]]) -> Part:
+    start = tuple(max(at, own[0]) for at, own in zip(part.start, edges, strict=True))
+    stop = tuple(min(at, own[-1]) for at, own in zip(part.stop, edges, strict=True))
+    array = part.array
+    if (objects := array.file.objects) is not None:
+        narrowed = objects.narrowed(array.path, part.box_in_file(start, stop))
+        array = replace(array, file=replace(array.file, objects=narrowed))
+    return Part(array, part.origin, start, stop)
+
+
+def _addresses(task: Task, stores: Mapping[str, str]) -> Iterator[tuple[str, tuple[str, str]]]:
+    for file in (part.array.file for part in task.parts):
+        url = str(file)
+        root = url if file.folder_format else file.root
+        name = max((n for n in stores if is_under(root, stores[n])), key=lambda n: len(stores[n]))
+        key = url.removeprefix(stores[name]).lstrip("/")
+        yield url, (name, unquote(key) if url.startswith("http") else key)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import IO, Any
 
@@ -10,7 +11,17 @@ import numpy as np
 
 from headrace._arrays import Array
 from headrace._errors import require
-from headrace_indexing._sources.protocol import Contents, StoredArray
+from headrace._format.encoding import Encoding
+from headrace_indexing._sources.protocol import (
+    Box,
+    Chunk,
+    Contents,
+    Storage,
+    StoredArray,
+    chunk_start,
+    copy_only,
+    shape_of,
+)
 
 _ONLY_A_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
 # netCDF's prefix for a variable that has a dimension's name but is not its coordinate.
@@ -25,12 +36,14 @@ _BOOKKEEPING = {
     "REFERENCE_LIST",
 }
 _FIRST_THIRD_PARTY_FILTER = 256
+_CODECS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32000: "lzf", 32001: "blosc", 32015: "zstd"}
 
 
 class Hdf5:
     def __init__(self, file: IO[bytes] | str) -> None:
         self._h5py = require("h5py", "ingest", "Reading HDF5 and NetCDF 4")
         self._stream = file
+        self._datasets: dict[str, Any] = {}
         try:
             self._file = self._h5py.File(file, "r", locking="best-effort")
         except OSError as error:
@@ -68,6 +81,8 @@ class Hdf5:
                 continue
             if found.shape is None:
                 contents.unreadable[name] = "it has no shape"
+            elif found.dtype.names:
+                contents.unreadable[name] = "it is a table of records, not a tensor"
             elif found.is_virtual or found.external:
                 contents.unreadable[name] = "its values are in other files; ingest those"
             else:
@@ -76,23 +91,17 @@ class Hdf5:
                 dims = _dims(path, found, numbered)
                 attrs = _attributes(found)
                 contents.arrays[name] = StoredArray(
-                    dims, found.shape, dtype, attrs, found.chunks, is_netcdf
+                    dims, found.shape, dtype, attrs, self._storage(found), is_netcdf, path
                 )
         if is_netcdf:
             _stretch_to_unlimited(contents)
         return contents
 
-    def read(self, name: str, box: tuple[slice, ...]) -> Array:
-        group, slash, base = name.rpartition("/")
-        renamed = f"{group}{slash}{_NOT_A_COORDINATE}{base}"
-        dataset = self._file[renamed if renamed in self._file else name]
+    def read(self, path: str, box: Box) -> Array:
+        dataset = self._dataset(path)
         if self._h5py.check_string_dtype(dataset.dtype):
             return np.array(dataset.asstr("utf-8", "replace")[box]).astype(str)
-        filters = dataset.id.get_create_plist()
-        codes = [filters.get_filter(number)[0] for number in range(filters.get_nfilters())]
-        if max(codes, default=0) >= _FIRST_THIRD_PARTY_FILTER:
-            require("hdf5plugin", "ingest", f"The compression of {name!r}")
-        out = np.empty([part.stop - part.start for part in box], dataset.dtype)
+        out = np.empty(shape_of(box), dataset.dtype)
         # Records past the end of a netCDF variable were never written.
         written = [
             max(min(p.stop, size) - p.start, 0) for p, size in zip(box, dataset.shape, strict=True)
@@ -104,10 +113,70 @@ class Hdf5:
             dataset.read_direct(out, source, tuple(map(slice, written)))
         return out
 
+    def locate(self, path: str, boxes: Sequence[Box]) -> list[Chunk | None]:
+        dataset = self._dataset(path)
+        codecs, chunks, extent = _codecs(dataset), dataset.chunks, dataset.shape
+        whole = Encoding(dataset.dtype.str, codecs, shape=chunks or extent)
+
+        def locate(box: Box) -> Chunk | None:
+            start = chunk_start(box, chunks or extent)
+            if any(part.start >= size for part, size in zip(box, extent, strict=True)):
+                return None
+            # Past a netCDF variable's own end, the padding of its last chunk need not be fill.
+            if any(part.stop > size for part, size in zip(box, extent, strict=True)):
+                return Chunk(start, whole, length=0)
+            if chunks is None:
+                offset, size = dataset.id.get_offset(), dataset.id.get_storage_size()
+                # A compact dataset is stored inside its header.
+                return Chunk(start, whole, offset or 0, size if offset else 0) if size else None
+            found = dataset.id.get_chunk_info_by_coord(start)
+            if found.byte_offset is None:
+                return None
+            used = tuple(c for bit, c in enumerate(codecs) if not found.filter_mask >> bit & 1)
+            encoding = replace(whole, codecs=used) if found.filter_mask else whole
+            return Chunk(start, encoding, found.byte_offset, found.size)
+
+        return list(map(locate, boxes))
+
+    def _dataset(self, path: str) -> Any:
+        if path not in self._datasets:
+            dataset = self._file[path]
+            if any(code >= _FIRST_THIRD_PARTY_FILTER for code, _ in _filters(dataset)):
+                require("hdf5plugin", "ingest", f"The compression of {path!r}")
+                # A dataset finds its filters when it is opened.
+                del dataset
+                dataset = self._file[path]
+            self._datasets[path] = dataset
+        return self._datasets[path]
+
+    def _storage(self, dataset: Any) -> Storage:
+        codecs = _codecs(dataset)
+        reason, stored = copy_only(codecs), dataset.id.get_type()
+        is_number = isinstance(stored, self._h5py.h5t.TypeIntegerID | self._h5py.h5t.TypeFloatID)
+        if is_number and stored.get_precision() != 8 * dataset.dtype.itemsize:
+            reason = f"its numbers have {stored.get_precision()} bits"
+        return Storage(dataset.chunks, is_raw=not codecs, copy_only=reason)
+
     def close(self) -> None:
         self._file.close()
         if not isinstance(self._stream, str):
             self._stream.close()
+
+
+def _filters(dataset: Any) -> list[tuple[int, bytes]]:
+    """The code and name of each."""
+    settings = dataset.id.get_create_plist()
+    return [settings.get_filter(number)[::3] for number in range(settings.get_nfilters())]
+
+
+def _codecs(dataset: Any) -> tuple[dict[str, Any], ...]:
+    names = (
+        _CODECS.get(code)
+        or f"HDF5 filter {name.decode(errors='replace').partition(';')[0] or code}"
+        for code, name in _filters(dataset)
+    )
+    item = {"elementsize": dataset.dtype.itemsize}
+    return tuple({"id": name, **(item if name == "shuffle" else {})} for name in names)
 
 
 def _dims(path: str, dataset: Any, numbered: dict[int, str]) -> tuple[str | None, ...]:

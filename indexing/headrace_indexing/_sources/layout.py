@@ -10,162 +10,193 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import xxhash
 
-from headrace._arrays import Array
-from headrace._errors import SourceError, suggest
+from headrace._arrays import ceil_div
+from headrace._errors import SourceError
 from headrace._format import times
+from headrace._format.encoding import LARGEST_BLOCK
 from headrace._format.manifest import Coordinate
-from headrace_indexing._sources.cf import Decoding, decoding_of, plain, plain_attributes
-from headrace_indexing._sources.files import SourceFile, open_source
-from headrace_indexing._sources.protocol import Contents, Source, StoredArray
+from headrace._storage.outside import is_plain
+from headrace._units import GIB, format_bytes
+from headrace_indexing._sources.cf import Decoding, decoding_of, plain_attributes
+from headrace_indexing._sources.choosing import Wanted, choose, labels_in, named_in
+from headrace_indexing._sources.files import SourceFile
+from headrace_indexing._sources.formats import open_source
+from headrace_indexing._sources.protocol import Contents, Source, Storage, StoredArray
 
-MOST_DIMENSIONS = 16
 LONGEST_COORDINATE = 1 << 25
-_DIGEST_CELLS = 1 << 22
+LARGEST_CHUNK = 4 * GIB
+
+# Past these, an array must have a byte in its source for so many of its own, and for each chunk.
+_LARGE_ARRAY, _BEST_COMPRESSION, _MANY_CHUNKS = 16 * GIB, 1_000_000, 1 << 22
+_SPATIAL_NAMES = {"x", "y", "lat", "lon", "latitude", "longitude", "rlat", "rlon"}
+
+
+@dataclass(frozen=True)
+class SourceArray:
+    """All that a task needs to read an array."""
+
+    file: SourceFile
+    path: str
+    shape: tuple[int, ...]
+    decoding: Decoding
+    storage: Storage
 
 
 @dataclass(frozen=True)
 class Field:
     """An array that will be stored in blocks."""
 
+    # Any that come before the array's own are those that files are stacked on.
     dims: tuple[str, ...]
-    decoding: Decoding
+    array: SourceArray
     attrs: dict[str, Any]
-    chunks: tuple[int, ...] | None
-    is_coordinate: bool
-    digest: str | None = None
+    is_coordinate: bool = False
+    # Whether the dimensions' names were made up.
+    is_guessed: bool = False
 
-
-@dataclass(frozen=True)
-class Wanted:
-    """What to take from a file. All but `nodata` is left open until the first file is seen."""
-
-    variables: Sequence[str] | None = None
-    nodata: float | None = None
-    along: str | None = None
-    # Names for dimensions that the file does not name, by variable.
-    dims: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    # Variables that a file may lack.
-    optional: frozenset[str] = frozenset()
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (1,) * (len(self.dims) - len(self.array.shape)) + self.array.shape
 
 
 @dataclass
 class FileLayout:
     file: SourceFile
     attrs: dict[str, Any]
-    sizes: dict[str, int] = field(default_factory=dict)
     unlimited: list[str] = field(default_factory=list)
+    # Along these, files lie side by side in space: a gap between two is missing cells.
+    spatial: set[str] = field(default_factory=set)
     fields: dict[str, Field] = field(default_factory=dict)
     coordinates: dict[str, Coordinate] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        fullest = sorted(self.fields.values(), key=lambda found: -len(found.dims))
+        return {dim: n for f in fullest for dim, n in zip(f.dims, f.shape, strict=True)}
+
 
 def describe(file: SourceFile, wanted: Wanted) -> FileLayout:
+    """The layout has no fields if the file has none of the variables that were named."""
     with open_source(file, header_only=True) as source:
         return _Describer(file, source, wanted).layout()
 
 
 class _Describer:
     def __init__(self, file: SourceFile, source: Source, wanted: Wanted) -> None:
-        self._source, self._wanted = source, wanted
+        self._file, self._source, self._wanted = file, source, wanted
         self._contents: Contents = source.contents()
         self._arrays = self._contents.arrays
         self._layout = FileLayout(file, plain_attributes(self._contents.attrs))
-        self._labels = self._named_in(("coordinates",))
-        self._labels |= {name for name, array in self._arrays.items() if array.dims == (name,)}
+        self._sizes: dict[str, int] = {}
 
     def layout(self) -> FileLayout:
-        layout, names = self._layout, self._choose()
+        layout = self._layout
+        names, layout.left_out = choose(self._file, self._contents, self._wanted)
+        if not names:
+            return layout
         paths = {dim for name in names for dim in self._arrays[name].dims if dim}
-        groups = {name.rpartition("/")[0] for name in names} | {""}
-        labels = [
-            name
-            for name, array in self._arrays.items()
-            if name not in names
-            and (name in self._labels or not array.shape)
-            and paths.issuperset(array.dims)
-            and (array.shape or name.rpartition("/")[0] in groups)
-            and name not in self._named_in(("grid_mapping",))
-            and array.dtype.kind in ("biufU" if len(array.shape) < 2 else "biuf")
-        ]
-        short = _short_names([*paths, *labels], taken=names)
+        labels = self._labels(names, paths)
+        short = _short_names([*paths, *labels], taken=list(names.values()))
+        for name, known_as in names.items():
+            given = self._wanted.dims_for(self._file, known_as, len(self._arrays[name].shape))
+            short |= {
+                old: new for old, new in zip(self._arrays[name].dims, given, strict=False) if old
+            }
         # The most dimensions first, so that unnamed ones are matched against the fullest shape.
         for name in sorted(names, key=lambda name: -len(self._arrays[name].shape)):
-            self._add_field(name, short, is_coordinate=False)
-        layout.fields = {name: layout.fields[name] for name in names}
+            self._add_field(name, names[name], short, is_coordinate=False)
+        layout.fields = {name: layout.fields[name] for name in names.values()}
         for name in labels:
             layout.left_out.pop(name, None)
             if len(self._arrays[name].shape) > 1:
-                self._add_field(name, short, is_coordinate=True)
+                self._add_field(name, name, short, is_coordinate=True)
             else:
                 layout.coordinates[short[name]] = self._coordinate(name, short)
         layout.unlimited = [short[dim] for dim in sorted(self._contents.unlimited & paths)]
+        layout.spatial = {short[dim] for dim in self._contents.spatial & paths}
+        layout.spatial |= {dim for dim in layout.coordinates if dim.lower() in _SPATIAL_NAMES}
         return layout
 
-    def _named_in(self, attributes: tuple[str, ...]) -> set[str]:
-        """The arrays that attributes of others point to, in their own group or at the root."""
-        found = set()
-        holders = [("", self._contents.attrs), *((n, a.attrs) for n, a in self._arrays.items())]
-        for (holder, attrs), attribute in itertools.product(holders, attributes):
-            for word in str(plain(attrs.get(attribute, ""))).split():
-                beside = holder[: holder.rfind("/") + 1] + word
-                found.add(beside if beside in self._arrays else word.lstrip("/"))
-        return found
+    def _labels(self, names: Mapping[str, str], paths: set[str]) -> list[str]:
+        groups = {name.rpartition("/")[0] for name in names} | {""}
+        labels, mappings = labels_in(self._contents), named_in(self._contents, "grid_mapping")
+        return [
+            name
+            for name, array in self._arrays.items()
+            if name not in names
+            and (name in labels or not array.shape)
+            and paths.issuperset(array.dims)
+            and (array.shape or name.rpartition("/")[0] in groups)
+            and name not in mappings
+            and array.dtype.kind in ("biufUMm" if len(array.shape) < 2 else "biuf")
+        ]
 
-    def _choose(self) -> list[str]:
-        faults = self._contents.unreadable | {
-            name: fault for name, array in self._arrays.items() if (fault := _fault(name, array))
-        }
-        bounds = self._named_in(("bounds", "climatology")) & self._arrays.keys()
-        reasons = dict.fromkeys(self._labels & self._arrays.keys(), "it is a coordinate") | faults
-        reasons |= dict.fromkeys(bounds, "it holds the bounds of a coordinate")
-        names = [name for name in self._arrays if name not in reasons]
-        if at_root := [name for name in names if "/" not in name]:
-            reasons |= {
-                name: "it is in a group; name it to take it" for name in names if "/" in name
-            }
-            names = at_root
-        if self._wanted.variables is not None:
-            reasons |= dict.fromkeys(names, "it is not among the dataset's variables")
-            names = self._named(self._wanted.variables, faults)
-        if not names:
-            listed = "".join(f" {name!r}: {why}." for name, why in list(reasons.items())[:5])
-            raise SourceError(f"{self._layout.file} holds no array of numbers to ingest.{listed}")
-        self._layout.left_out = {name: reasons[name] for name in sorted(reasons.keys() - names)}
-        return names
-
-    def _named(self, variables: Sequence[str], faults: dict[str, str]) -> list[str]:
-        file, names = self._layout.file, dict.fromkeys(name.lstrip("/") for name in variables)
-        for name in names:
-            if name in faults:
-                raise SourceError(f"Cannot take {name!r} from {file}: {faults[name]}.")
-            if name not in self._arrays and name not in self._wanted.optional:
-                usable = sorted(self._arrays.keys() - faults.keys())
-                raise SourceError(f"{file} has no variable {name!r}. {suggest(name, usable)}")
-        return [name for name in names if name in self._arrays]
-
-    def _add_field(self, name: str, short: dict[str, str], is_coordinate: bool) -> None:
-        array, layout = self._arrays[name], self._layout
-        dims = self._name_dims(name, array, short)
+    def _add_field(
+        self, name: str, known_as: str, short: dict[str, str], is_coordinate: bool
+    ) -> None:
+        array = self._arrays[name]
+        self._check_size(name, array)
+        if self._wanted.in_place and not is_coordinate:
+            self._check_in_place(name, array)
+        given = (
+            () if is_coordinate else self._wanted.dims_for(self._file, known_as, len(array.shape))
+        )
+        dims = given or self._name_dims(known_as, array, short)
         for dim, size in zip(dims, array.shape, strict=True):
-            if layout.sizes.setdefault(dim, size) != size:
+            if self._sizes.setdefault(dim, size) != size:
                 raise ValueError(
-                    f"{name!r} has {size} steps of {dim!r}, others {layout.sizes[dim]}"
+                    f"{name!r} has {size} steps of {dim!r}, others {self._sizes[dim]}. Choose "
+                    "variables with --var, or name their dimensions with --dims NAME=DIM,..."
                 )
-        decoding = self._decoding(name, None if is_coordinate else self._wanted.nodata)
-        is_static = self._wanted.along is not None and self._wanted.along not in dims
-        digest = self._digest(name, decoding) if is_static else None
-        attrs = plain_attributes(array.attrs)
-        layout.fields[name] = Field(dims, decoding, attrs, array.chunks, is_coordinate, digest)
+        decoding = self._decoding(
+            name, None if is_coordinate else self._wanted.nodata_for(known_as)
+        )
+        stored = SourceArray(self._file, _path(name, array), array.shape, decoding, array.storage)
+        attrs = self._attributes(known_as, array)
+        is_guessed = not given and not all(array.dims)
+        self._layout.fields[known_as] = Field(dims, stored, attrs, is_coordinate, is_guessed)
+
+    def _check_size(self, name: str, array: StoredArray) -> None:
+        chunks, stored = array.storage.chunks or array.shape, self._file.size
+        size, count = _bytes(array.shape, array), math.prod(map(ceil_div, array.shape, chunks))
+        is_hollow = size > max(_LARGE_ARRAY, _BEST_COMPRESSION * stored)
+        if stored and (is_hollow or count > max(_MANY_CHUNKS, stored)):
+            raise ValueError(
+                f"{name!r} claims the shape {array.shape} in {count:,} chunks, and the source has "
+                f"only {format_bytes(stored)}. Its header is damaged, or it has not been written"
+            )
+        if array.storage.chunks and _bytes(chunks, array) > LARGEST_CHUNK:
+            raise ValueError(
+                f"a chunk of {name!r} holds {format_bytes(_bytes(chunks, array))}, and the limit "
+                f"is {format_bytes(LARGEST_CHUNK)}"
+            )
+
+    def _check_in_place(self, name: str, array: StoredArray) -> None:
+        storage, url = array.storage, self._file.location.url
+        reason = storage.copy_only
+        if not storage.is_raw and _bytes(storage.chunks or array.shape, array) > LARGEST_BLOCK:
+            reason = reason or f"its chunks hold more than {format_bytes(LARGEST_BLOCK)}"
+        if url != str(self._file) or not is_plain(url):
+            reason = reason or "its URL has a password, a query or an archive, which is not stored"
+        if reason:
+            raise SourceError(
+                f"Cannot index {name!r} of {self._file} in place: {reason}. Leave out --in-place "
+                "to copy it."
+            )
+
+    def _attributes(self, known_as: str, array: StoredArray) -> dict[str, Any]:
+        units = self._wanted.units.get(known_as)
+        return plain_attributes(array.attrs) | ({} if units is None else {"units": units})
 
     def _name_dims(self, name: str, array: StoredArray, short: dict[str, str]) -> tuple[str, ...]:
         if all(array.dims):
             return tuple(short[str(dim)] for dim in array.dims)
-        if len(known := self._wanted.dims.get(name, ())) == len(array.dims):
-            return known
-        sizes, rank = self._layout.sizes, len(array.shape)
+        sizes, rank = self._sizes, len(array.shape)
+        if len(known := self._wanted.known_dims.get(name, ())) >= rank:
+            return known[-rank:]
         if not any(array.dims):
             for other in self._layout.fields.values():
                 for dims in (other.dims[-rank:], other.dims[:rank]):
@@ -178,7 +209,7 @@ class _Describer:
         try:
             return decoding_of(self._arrays[name], nodata, lambda text: self._warn(name, text))
         except ValueError as error:
-            raise SourceError(f"Cannot decode {name!r} in {self._layout.file}: {error}.") from None
+            raise SourceError(f"Cannot decode {name!r} in {self._file}: {error}.") from None
 
     def _warn(self, name: str, text: str) -> None:
         self._layout.warnings.append(f"{name!r}: {text}.")
@@ -186,14 +217,28 @@ class _Describer:
     def _coordinate(self, name: str, short: dict[str, str]) -> Coordinate:
         array = self._arrays[name]
         dim = short[str(array.dims[0])] if array.dims else None
-        if dim is not None and array.shape[0] != self._layout.sizes[dim]:
-            raise ValueError(
-                f"{name!r} has {array.shape[0]} values for {self._layout.sizes[dim]} steps"
-            )
+        if dim is not None and array.shape[0] != self._sizes[dim]:
+            raise ValueError(f"{name!r} has {array.shape[0]} values for {self._sizes[dim]} steps")
         if math.prod(array.shape) > LONGEST_COORDINATE:
             raise ValueError(f"the coordinate {name!r} has more than {LONGEST_COORDINATE:,} values")
-        values = self._source.read(name, tuple(slice(0, size) for size in array.shape))
-        attrs = plain_attributes(array.attrs)
+        self._check_size(name, array)
+        if name in self._contents.computed:
+            values = self._contents.computed[name]()
+        else:
+            values = self._source.read(
+                _path(name, array), tuple(map(slice, [0] * len(array.shape), array.shape))
+            )
+        attrs = self._attributes(short[name], array)
+        if values.dtype.kind == "M" and not np.isnat(values).any():
+            return Coordinate(
+                dim, values.astype("M8[us]").astype(np.int64), "proleptic_gregorian", attrs
+            )
+        if values.dtype.kind == "M":
+            raise ValueError(f"some of the times in {name!r} are missing")
+        if values.dtype.kind == "m":
+            return Coordinate(
+                dim, np.asarray(values / np.timedelta64(1, "s")), attrs=attrs | {"units": "s"}
+            )
         if values.dtype.kind == "U":
             return Coordinate(dim, values, attrs=attrs)
         values = self._decoding(name, None).values(values)
@@ -213,47 +258,13 @@ class _Describer:
             self._warn(name, f"times in {units!r} have no origin, and are kept as numbers")
         return Coordinate(dim, values, attrs=attrs)
 
-    def _digest(self, name: str, decoding: Decoding) -> str:
-        shape = self._arrays[name].shape
-        axis = next(n for n in range(len(shape)) if math.prod(shape[n + 1 :]) <= _DIGEST_CELLS)
-        step = _DIGEST_CELLS // math.prod(shape[axis + 1 :])
-        digest = xxhash.xxh3_128()
-        for *leading, first in itertools.product(
-            *map(range, shape[:axis]), range(0, shape[axis], step)
-        ):
-            box = [slice(at, at + 1) for at in leading]
-            box += [
-                slice(first, min(first + step, shape[axis])),
-                *(slice(0, n) for n in shape[axis + 1 :]),
-            ]
-            digest.update(
-                _comparable(decoding.values(self._source.read(name, tuple(box))), decoding)
-            )
-        return digest.hexdigest()
+
+def _path(name: str, array: StoredArray) -> str:
+    return name if array.path is None else array.path
 
 
-def _comparable(values: Array, decoding: Decoding) -> bytes:
-    """Equal values give equal bytes, whatever their type, NaN's payload or the missing marker."""
-    wide = values.astype("<f8")
-    wide[np.isnan(wide) | (values == decoding.nodata)] = np.nan
-    return wide.tobytes()
-
-
-def _fault(name: str, array: StoredArray) -> str | None:
-    named = [dim for dim in array.dims if dim]
-    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
-        return "it does not hold real numbers"
-    if not array.shape:
-        return "it is a single value"
-    if array.dims == (name,):
-        return "it is a coordinate"
-    if not all(array.shape):
-        return "it is empty"
-    if len(set(named)) < len(named):
-        return "it uses one dimension twice"
-    if len(array.shape) > MOST_DIMENSIONS:
-        return f"it has more than {MOST_DIMENSIONS} dimensions"
-    return None
+def _bytes(shape: tuple[int, ...], array: StoredArray) -> int:
+    return math.prod(shape) * array.dtype.itemsize
 
 
 def _short_names(paths: Sequence[str], taken: Sequence[str]) -> dict[str, str]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
 from headrace._arrays import Array
+from headrace._format.codecs import Codec, unreadable
+from headrace._format.encoding import Encoding
 
 # netCDF's fill for cells that were never written. Bytes have none: their range is too small.
 NETCDF_DEFAULT_FILLS = {
@@ -22,6 +25,26 @@ NETCDF_DEFAULT_FILLS = {
 }
 
 
+# For a source that is one array, which has no name of its own.
+BARE_ARRAY = "data"
+
+Box: TypeAlias = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How an array lies in its source."""
+
+    # What is read as a whole. None if the array is one run of bytes.
+    chunks: tuple[int, ...] | None = None
+    # The axes from the slowest to the fastest. None for C order.
+    axes: tuple[int, ...] | None = None
+    # Whether its bytes are its numbers, so that part of a chunk can be read alone.
+    is_raw: bool = False
+    # Why the reader could not stream it from where it is.
+    copy_only: str | None = None
+
+
 @dataclass(frozen=True)
 class StoredArray:
     """An array as its file describes it. Names of arrays and dimensions are paths."""
@@ -31,8 +54,23 @@ class StoredArray:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     attrs: dict[str, Any]
-    chunks: tuple[int, ...] | None = None
+    storage: Storage = field(default_factory=Storage)
     is_netcdf: bool = False
+    # What `read` and `locate` know it by, if that is not its name.
+    path: str | None = None
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Where a chunk's bytes are. `encoding.shape` is its stored shape, padding included."""
+
+    start: tuple[int, ...]
+    encoding: Encoding
+    offset: int = 0
+    # None for all of the object. 0 if the values have no range of their own, and must be copied.
+    length: int | None = None
+    # The object, within a source that is a folder.
+    key: str = ""
 
 
 @dataclass
@@ -40,14 +78,48 @@ class Contents:
     arrays: dict[str, StoredArray] = field(default_factory=dict)
     attrs: dict[str, Any] = field(default_factory=dict)
     unlimited: set[str] = field(default_factory=set)
+    # The dimensions of a picture or volume.
+    spatial: set[str] = field(default_factory=set)
     # Arrays that cannot be read, and why.
     unreadable: dict[str, str] = field(default_factory=dict)
+    # Arrays that are taken only by name, and why.
+    secondary: dict[str, str] = field(default_factory=dict)
+    # Coordinates that follow from the header.
+    computed: dict[str, Callable[[], Array]] = field(default_factory=dict)
+
+    def add_axis(self, dim: str, size: int, first: float, step: float, **attrs: Any) -> None:
+        """Give a dimension evenly spaced labels."""
+        self.arrays[dim] = StoredArray((dim,), (size,), np.asarray(first + step).dtype, attrs)
+        self.computed[dim] = lambda: first + step * np.arange(size)
 
 
 class Source(Protocol):
+    """An open source. Faults are raised as they come, and `open_source` names the file."""
+
     def contents(self) -> Contents: ...
 
-    def read(self, name: str, box: tuple[slice, ...]) -> Array:
+    def read(self, path: str, box: Box) -> Array:
         """The stored numbers in a box, with no CF decoding. Text comes as `str`."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Addressable(Source, Protocol):
+    """A source with arrays that are not `copy_only`."""
+
+    def locate(self, path: str, boxes: Sequence[Box]) -> list[Chunk | None]:
+        """The one chunk that holds each box, or None if it was never written."""
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in box)
+
+
+def chunk_start(box: Box, chunks: Sequence[int]) -> tuple[int, ...]:
+    return tuple(part.start // size * size for part, size in zip(box, chunks, strict=True))
+
+
+def copy_only(codecs: Sequence[Codec]) -> str | None:
+    reason = unreadable(codecs)
+    return reason and f"the reader does not decode {reason}"

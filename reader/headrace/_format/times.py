@@ -33,6 +33,12 @@ def canonical_calendar(name: str) -> str:
     return _CALENDAR_ALIASES.get(name, name)
 
 
+def plainest_calendar(times: Array, calendar: str | None) -> str | None:
+    """The standard and the proleptic calendar differ only before the reform."""
+    is_modern = calendar == "proleptic_gregorian" and np.all(times >= _GREGORIAN_REFORM)
+    return "standard" if is_modern else calendar
+
+
 def from_cf(values: Array, units: str, calendar: str) -> Array:
     """Decode CF numbers. Raises ValueError if the units or the calendar make no sense."""
     origin, one_later = _dates(np.array([0, 1]), calendar, units)

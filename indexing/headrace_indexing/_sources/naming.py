@@ -1,0 +1,70 @@
+"""What users pass as sources: paths, `NAME=PATH`, arrays, and lists or mappings of those."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from headrace._errors import HeadraceError, SourceError
+from headrace._storage.location import Location
+from headrace_indexing._sources.files import SourceFile
+from headrace_indexing._sources.finding import find_sources
+from headrace_indexing._sources.objects import Objects, is_array_object
+
+_NAMED = re.compile(r"([^=/:*?]+)=(.+)", re.DOTALL)
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    name: str | None
+    url: str
+    array: Any = None
+
+
+def given_sources(sources: Any, name: str | None = None) -> Iterator[Given]:
+    if isinstance(sources, str | os.PathLike):
+        url = os.fspath(sources)
+        named = _NAMED.fullmatch(url) if isinstance(sources, str) and name is None else None
+        # A path such as year=2020/a.nc is a path, if there is such a folder.
+        if named and not glob.glob(url.partition("/")[0]):
+            name, url = named.groups()
+        yield Given(name, url)
+    elif is_array_object(sources):
+        # In memory, so that the local engine keeps to threads. Nothing tells if it is new.
+        yield Given(name, f"memory://{type(sources).__name__}/{uuid.uuid4().hex}", sources)
+    elif isinstance(sources, Mapping):
+        for key, source in sources.items():
+            yield from given_sources(source, str(key))
+    elif isinstance(sources, Iterable) and not isinstance(sources, bytes):
+        for source in sources:
+            yield from given_sources(source, name)
+    else:
+        raise HeadraceError(
+            f"A source is a path, a URL, an xarray Dataset or an array, "
+            f"not {type(sources).__name__}."
+        )
+
+
+def files_of(
+    given: Iterable[Given], options: Mapping[str, Any], dataset: Location, passed_over: list[str]
+) -> list[SourceFile]:
+    found: dict[str, SourceFile] = {}
+    for source in given:
+        location = Location.parse(source.url, options)
+        if source.array is None:
+            files = find_sources([location], dataset, passed_over)
+        else:
+            with location.errors("read", SourceError):
+                files = [SourceFile(location, source.url, 0, objects=Objects.of(source.array))]
+        for file in files:
+            if found.setdefault(str(file), replace(file, name=source.name)).name != source.name:
+                raise HeadraceError(
+                    f"{file} is given twice, under different names. To take several of its "
+                    "variables, give it once with --var for each."
+                )
+    return list(found.values())
