@@ -1,5 +1,6 @@
 """Small source files, and readers that share no code with Headrace."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -96,3 +97,54 @@ def starts(selection):
     table = selection.to_arrow()
     columns = [table[name].to_pylist() for name in table.column_names if name.endswith("_start")]
     return list(zip(*columns, strict=True))
+
+
+def ingested(sources, dataset, in_place=False, **options):
+    """The dataset, opened with leave to read whatever it has in place."""
+    result = ingest(sources, dataset, in_place=in_place, **options)
+    return headrace.open(
+        dataset, storage_options=options.get("storage_options"), allow=result.allow
+    )
+
+
+def check_variable(ds, name, expected, window=None):
+    """Values, statistics and a query, against NumPy. `expected` is NaN or masked where missing."""
+    view, expected = ds[name], np.ma.masked_where(np.isnan(np.ma.getdata(expected)), expected)
+    fill = np.nan if expected.dtype.kind == "f" else view.nodata or 0
+    np.testing.assert_array_equal(view.read(), expected.filled(fill), strict=True)
+
+    quoted, cells = '"' + name.replace('"', '""') + '"', expected.compressed()
+    stats = ds.query(f"SELECT {quoted} FROM windows").stats()[name]
+    assert stats["count"] == cells.size
+    if not cells.size:
+        return
+    assert (stats["min"], stats["max"]) == (cells.min().item(), cells.max().item())
+    if np.isfinite(cells).all():
+        assert np.isclose(stats["mean"], cells.astype("f8").mean(), rtol=1e-9, atol=1e-9)
+
+    lengths = window or [max(size // 3, 1) for size in expected.shape]
+    whole = expected[tuple(slice(n - n % w) for n, w in zip(expected.shape, lengths, strict=True))]
+    finite = whole.compressed()[np.isfinite(whole.compressed())]
+    limit = np.sort(finite)[-1 - len(finite) // 500].item()
+    found = ds.query(
+        f"SELECT {quoted} FROM windows WHERE max({quoted}) >= :limit",
+        dict(zip(view.dims, lengths, strict=True)),
+        params={"limit": int(limit) if isinstance(limit, bool) else limit},
+        gaps="allow",
+    )
+    corners = itertools.product(*map(range, [0] * len(lengths), expected.shape, lengths))
+    cuts = {at: expected[tuple(map(slice, at, np.add(at, lengths)))] for at in corners}
+    wanted = {
+        at: cut
+        for at, cut in cuts.items()
+        if list(cut.shape) == list(lengths) and (cut.compressed() >= limit).any()
+    }
+    own = [list(ds.sizes).index(dim) for dim in view.dims]
+    streamed = {
+        tuple(origin[own].tolist()): values
+        for batch in found.to_numpy(shuffle=True)
+        for origin, values in zip(batch["_origin"], batch[name], strict=True)
+    }
+    assert streamed.keys() == wanted.keys()
+    for at, values in streamed.items():
+        np.testing.assert_array_equal(values, wanted[at].filled(fill), strict=True)

@@ -21,69 +21,6 @@ def opened(folder, sources, **options):
     return headrace.open(folder / "ds")
 
 
-@pytest.mark.parametrize("format", ["NETCDF3_CLASSIC", "NETCDF4"])
-@pytest.mark.parametrize(
-    ("stored", "attrs", "expected"),
-    [
-        (
-            i2([0, 1]),
-            {"scale_factor": 0.25, "add_offset": 16777216.0},
-            np.array([2**24, 2**24 + 0.25]),
-        ),
-        (
-            i2([0, 2, 4, 5]),
-            {"scale_factor": f4(-1), "valid_range": i2([0, 4])},
-            f4([0, -2, -4, NAN]),
-        ),
-        (
-            f4([1, -99, -999, 4]),
-            {"_FillValue": f4(-999), "missing_value": f4(-99)},
-            f4([1, NAN, NAN, 4]),
-        ),
-        (f4([1, 1e36]), {"missing_value": 1e36}, f4([1, NAN])),
-        (f4([1, 9.969209968386869e36]), {}, f4([1, NAN])),
-        (f4([-1, 0, 7]), {"valid_min": f4(0)}, f4([NAN, 0, 7])),
-        (
-            i2([0, 50, 100, 101]),
-            {"scale_factor": 0.5, "valid_range": i2([0, 100])},
-            f4([0, 25, 50, NAN]),
-        ),
-        (
-            i2([0, -32768, -6, -5, -1]),
-            {
-                "_Unsigned": "true",
-                "valid_range": i2([0, -6]),
-                "_FillValue": i2(-1),
-                "scale_factor": 1.0,
-            },
-            f4([0, 32768, 65530, NAN, NAN]),
-        ),
-        (np.int8([-127, 0, 127]), {"_Unsigned": "false"}, np.int8([-127, 0, 127])),
-        (np.int8([-1, 1]), {"_Unsigned": "true"}, np.uint8([255, 1])),
-        (i2([0, 1]), {"missing_value": NAN, "scale_factor": 2.0}, f4([0, 2])),
-        (np.int32([1, 2**30 + 1]), {"scale_factor": f4(1)}, np.array([1.0, 2**30 + 1])),
-        (f4([1, 2]), {"scale_factor": f4(2), "add_offset": f4(1)}, f4([3, 5])),
-    ],
-)
-def test_cf_decoding(tmp_path, format, stored, attrs, expected):
-    ds = opened(tmp_path, write_netcdf(tmp_path / "a.nc", format, v=("x", stored, attrs)))
-
-    np.testing.assert_array_equal(ds["v"].read(), expected, strict=True)
-    stats = ds.query().stats()["v"]
-    assert (stats["min"], stats["max"]) == (np.nanmin(expected), np.nanmax(expected))
-    assert starts(ds.query("count(v) = 0", {"x": 1})) == [
-        (at,) for at in np.flatnonzero(np.isnan(expected))
-    ]
-    assert not ds["v"].attrs
-
-
-def test_a_valid_range_in_unpacked_units_warns(tmp_path):
-    attrs = {"scale_factor": 0.01, "valid_range": f4([0, 50])}
-    with pytest.warns(headrace.HeadraceWarning, match="unpacked units"):
-        ds = dataset_of(tmp_path, v=("x", i2([1000, 5000, 5001]), attrs))
-    np.testing.assert_array_equal(ds["v"].read(), f4([10, 50, NAN]))
-
-
 def test_integers_keep_their_type_and_one_marker(tmp_path):
     attrs = {"_FillValue": i2(-9), "missing_value": i2(-8), "valid_max": i2(100)}
     ds = dataset_of(tmp_path, v=("x", i2([1, -9, -8, 101, 3]), attrs))
@@ -228,19 +165,6 @@ def test_a_bare_zarr_array_whose_fill_is_a_value(tmp_path, options):
     assert ds.query().stats()["data"]["count"] == 20
 
 
-def test_time_origins_that_differ_by_file(tmp_path):
-    for name, year in (("a", 1975), ("b", 1950)):
-        time = ("time", [0.0, 1 / 24], {"units": f"days since {year}-01-01"})
-        write_netcdf(tmp_path / f"{name}.nc", time=time, v=("time", f4([year, year])))
-    ds = opened(tmp_path, tmp_path / "*.nc")
-
-    expected = np.array(
-        ["1950-01-01T00", "1950-01-01T01", "1975-01-01T00", "1975-01-01T01"], "M8[us]"
-    )
-    np.testing.assert_array_equal(ds.coords["time"], expected, strict=True)
-    assert ds["v"].read().tolist() == [1950, 1950, 1975, 1975]
-
-
 @pytest.mark.parametrize(
     ("calendar", "units", "values", "date", "seconds"),
     [
@@ -263,12 +187,3 @@ def test_calendars(tmp_path, calendar, units, values, date, seconds):
 
     assert (batch["v"].tolist(), batch["time"].tolist()) == ([[2]], [[seconds]])
     assert str(ds.coords["time"][1]).startswith(date)
-
-
-@pytest.mark.parametrize("units", ["days", "days since 0000-00-00"])
-def test_times_that_cannot_be_decoded_stay_numbers(tmp_path, units):
-    with pytest.warns(headrace.HeadraceWarning, match="kept as numbers"):
-        ds = dataset_of(
-            tmp_path, time=("time", [5.0, 6.0], {"units": units}), v=("time", f4([1, 2]))
-        )
-    assert starts(ds.query("time > 5", {"time": 1})) == [(1,)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+import io
 import secrets
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -19,7 +20,9 @@ class Bridge(ThreadingHTTPServer):
 
     request_queue_size = 128
 
-    def __init__(self, folder: Location) -> None:
+    def __init__(self, folder: Location, tries_suffixes: bool) -> None:
+        """With `tries_suffixes`, KEY.gz stands for a KEY that is absent."""
+        self._tries_suffixes = tries_suffixes
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.prefix = folder, f"/{secrets.token_hex(16)}/"
         self.url = f"http://127.0.0.1:{self.server_port}{self.prefix}"
@@ -38,14 +41,16 @@ class Bridge(ThreadingHTTPServer):
 
     def fetch(self, key: str, start: int | None, stop: int | None) -> Any:
         (data,) = read_ranges(self.folder, [(key, start, stop)])
-        filesystem, path = self.folder.filesystem()
-        if data is None and start is None and self.folder.protocol == "file":
-            if filesystem.exists(f"{path}/{key}.br"):
-                raise ValueError(f"{key}.br is compressed with Brotli; unpack it first")
-            if filesystem.exists(f"{path}/{key}.gz"):
-                with gzip.open(f"{path}/{key}.gz") as file:
-                    return file.read(LARGEST_BLOCK + 1)
-        return data
+        if data is not None or start is not None or not self._tries_suffixes:
+            return data
+        gzipped, brotli = read_ranges(
+            self.folder, [(f"{key}.{s}", None, None) for s in ("gz", "br")]
+        )
+        if brotli is not None:
+            raise ValueError(f"{key}.br is compressed with Brotli; unpack it first")
+        if gzipped is None:
+            return None
+        return gzip.GzipFile(fileobj=io.BytesIO(gzipped.data)).read(LARGEST_BLOCK + 1)
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
@@ -47,13 +48,20 @@ class Tiff:
             self._images = {
                 _name(n, series): _Image(file, series) for n, series in enumerate(every)
             }
-        except (ValueError, IndexError, KeyError, TypeError, ArithmeticError) as error:
+        except (
+            ValueError,
+            IndexError,
+            KeyError,
+            TypeError,
+            ArithmeticError,
+            struct.error,
+        ) as error:
             raise ValueError(f"{_TRUNCATED}: {error}") from None
         if not self._images:
             raise ValueError(f"{_TRUNCATED}: it has no image")
 
     def contents(self) -> Contents:
-        self._check_last_page()
+        self._check_whole()
         contents, main = Contents(spatial={"z", "y", "x"}), self._images[BARE_ARRAY]
         for name, image in self._images.items():
             if image.page.imagedepth > 1 or image.page.dtype is None:
@@ -83,11 +91,18 @@ class Tiff:
     def close(self) -> None:
         self._file.close()
 
-    def _check_last_page(self) -> None:
-        """tifffile only logs a broken chain of pages, and gives those before the break."""
-        form = self._tiff.tiff
-        self._file.seek(self._tiff.pages.next_page_offset)
-        if self._file.read(form.offsetsize) != bytes(form.offsetsize):
+    def _check_whole(self) -> None:
+        """tifffile only logs a lost tag or page, and goes on with what is left."""
+        tiff, form, first = self._tiff, self._tiff.tiff, self._tiff.pages.first
+        self._file.seek(first.offset)
+        (tags,) = struct.unpack(form.tagnoformat, self._file.read(form.tagnosize))
+        if len(first.tags) < tags:
+            raise ValueError(f"{_TRUNCATED}: some of its tags cannot be read")
+        self._file.seek(tiff.pages.next_page_offset)
+        is_ended = self._file.read(form.offsetsize) == bytes(form.offsetsize)
+        promised = tiff.imagej_metadata.get("images", 1) if tiff.is_imagej else 1
+        found = sum(math.prod(image.shape[:-2]) for image in self._images.values())
+        if not is_ended or found < promised:
             raise ValueError(f"{_TRUNCATED}: some of its pages are missing")
 
 
@@ -154,6 +169,7 @@ class _Image:
         if self._run:
             return self._run.read(self._file, box)
         out, page = np.empty(shape_of(box), self.dtype), self.page
+        tables = {"jpegtables": page.jpegtables, "jpegheader": page.jpegheader}
         for start in self._starts(box):
             ends = [
                 (max(part.start, at), min(part.stop, at + size))
@@ -168,7 +184,6 @@ class _Image:
                 out[target] = geotiff.sparse_fill(page)
                 continue
             self._file.seek(offset)
-            tables = {"jpegtables": page.jpegtables, "jpegheader": page.jpegheader}
             values = np.moveaxis(
                 page.decode(self._file.read(length), number, **tables)[0][0], -1, 0
             )

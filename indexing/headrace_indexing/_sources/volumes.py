@@ -51,11 +51,11 @@ class _Volumes:
     def _view(self, path: str) -> Any:
         raise NotImplementedError
 
-    def _reversed(self, spec: dict[str, Any], *, bridged: bool = False) -> Any:
-        if self._location.protocol == "file" and not bridged:
+    def _reversed(self, spec: dict[str, Any], *, tries_suffixes: bool = False) -> Any:
+        if self._location.protocol == "file" and not tries_suffixes:
             kvstore = {"driver": "file", "path": f"{self._path}/"}
         else:
-            self._bridge = self._bridge or Bridge(self._location)
+            self._bridge = self._bridge or Bridge(self._location, tries_suffixes)
             kvstore = {"driver": "http", "base_url": self._bridge.url}
         return self._tensorstore.open({**spec, "kvstore": kvstore}, read=True).result().T
 
@@ -135,5 +135,5 @@ class Precomputed(_Volumes):
     def _view(self, path: str) -> Any:
         # On a disk, CloudVolume adds ".gz" to chunks' names, and TensorStore would miss them.
         spec = {"driver": "neuroglancer_precomputed", "scale_index": int(path)}
-        view = self._reversed(spec, bridged=True).translate_to[0]
+        view = self._reversed(spec, tries_suffixes=True).translate_to[0]
         return view if self._info["num_channels"] > 1 else view[0]
