@@ -1,8 +1,9 @@
 PYTHON ?= python3
 ENGINE ?= local
 BIN := .venv/bin
+SOAK_TESTS := $(addprefix tests/test_,airflow.py cluster.py crashes.py model.py writers.py)
 
-.PHONY: demo test lint services bench constraints clean
+.PHONY: demo test soak lint services bench constraints clean
 
 demo: .venv/.demo $(if $(filter spark,$(ENGINE)),.venv/.spark)
 	$(BIN)/python examples/demo.py --engine $(ENGINE)
@@ -16,7 +17,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-services:
+soak: .venv/.dev
+	HEADRACE_SOAK=1 HEADRACE_REQUIRE_SERVICES=1 $(BIN)/python -m pytest --timeout 7200 $(SOAK_TESTS) $(ARGS)
+
+services: | $(BIN)/uv
 	bash scripts/install-services.sh
 
 bench: .venv/.bench

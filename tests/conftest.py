@@ -84,6 +84,15 @@ def java():
 
 
 @pytest.fixture(scope="session")
+def spark(java):
+    from headrace_indexing._engines.spark_session import session_for
+
+    session = session_for("s3", "gs")
+    yield session
+    session.stop()
+
+
+@pytest.fixture(scope="session")
 def samples():
     return Path(iris_sample_data.path)
 

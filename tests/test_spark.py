@@ -15,15 +15,6 @@ BLOCK = {"time": 2, "y": 3, "x": 3}
 
 
 @pytest.fixture(scope="module")
-def spark(java):
-    from headrace_indexing._engines.spark_session import session_for
-
-    session = session_for("s3", "gs")
-    yield session
-    session.stop()
-
-
-@pytest.fixture(scope="module")
 def series(tmp_path_factory):
     """Three files, and what they hold."""
     folder, rng = tmp_path_factory.mktemp("series"), np.random.default_rng(0)

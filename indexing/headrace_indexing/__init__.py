@@ -5,15 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from headrace_indexing._ingest import IngestResult, ingest
+    from headrace_indexing._lakehouse import Lakehouse
+    from headrace_indexing._repointing import repoint
+    from headrace_indexing._writing.commit import ConflictError
 
-__all__ = ["IngestResult", "ingest"]
+__all__ = ["ConflictError", "IngestResult", "Lakehouse", "ingest", "repoint"]
+
+_MODULES = {
+    "ConflictError": "_writing.commit",
+    "IngestResult": "_ingest",
+    "Lakehouse": "_lakehouse",
+    "ingest": "_ingest",
+    "repoint": "_repointing",
+}
 
 
 def __getattr__(name: str) -> Any:
     # On first use, so that worker processes import only what their tasks need.
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module 'headrace_indexing' has no attribute {name!r}")
-    return getattr(import_module("headrace_indexing._ingest"), name)
+    return getattr(import_module(f"headrace_indexing.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

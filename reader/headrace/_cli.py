@@ -213,11 +213,15 @@ def _write_table(table: Any, path: Path) -> None:
     Location.parse(os.path.abspath(path)).write(memoryview(sink.getvalue()))
 
 
+def printable(text: str) -> str:
+    """Names come from files, and must not drive the terminal."""
+    return text if text.isprintable() else repr(text)
+
+
 def print_table(header: list[str], rows: list[list[Any]]) -> None:
     def text(value: Any) -> str:
         shown = "" if value is None else f"{value:.7g}" if isinstance(value, float) else str(value)
-        # Names come from files, and must not drive the terminal.
-        return shown if shown.isprintable() else repr(shown)
+        return printable(shown)
 
     lines = [list(map(text, row)) for row in [header, *rows]]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

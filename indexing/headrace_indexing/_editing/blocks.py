@@ -17,7 +17,7 @@ from headrace._reading.grid import Axis, Grid
 from headrace._reading.overlaps import Lookup, Overlaps
 from headrace._reading.scan import scan_pairs
 from headrace._storage.fetcher import Fetcher
-from headrace_indexing._writing.tables import rows_of_files
+from headrace_indexing._writing.tables import NO_ROWS
 
 ALL_NODES = (0, 2**63 - 1)
 
@@ -33,7 +33,11 @@ def files_of(index: Index, level: int, tree: int, nodes: tuple[int, int] = ALL_N
 
 
 def rows_of(index: Index, level: int, tree: int, nodes: tuple[int, int] = ALL_NODES) -> pa.Table:
-    rows = rows_of_files(index, files_of(index, level, tree, nodes))
+    with Fetcher(index.location) as fetcher:
+        groups = index.files.scan(
+            fetcher, tuple(NO_ROWS.column_names), (level, tree, np.array([nodes]))
+        )
+    rows = pa.concat_tables([NO_ROWS, *groups])
     is_wanted = (pc.field("level") == level) & (pc.field("tree") == tree)
     is_wanted &= (pc.field("node") >= nodes[0]) & (pc.field("node") < nodes[1])
     return rows.filter(is_wanted).sort_by("node")

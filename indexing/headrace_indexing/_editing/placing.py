@@ -17,7 +17,7 @@ from headrace._errors import SourceError
 from headrace._format.manifest import Manifest, Variable
 from headrace._index.tree import Index
 from headrace_indexing._editing.schemas import merged_schema
-from headrace_indexing._editing.splicing import Part, Piece, parts_of, stored_trees
+from headrace_indexing._editing.splicing import Part, Piece, new_tree, parts_of, stored_trees
 from headrace_indexing._editing.steps import (
     Run,
     describe_steps,
@@ -134,7 +134,7 @@ class Placement:
         pieces += [piece for piece in wanted if not piece.variables]
         pieces.sort(key=lambda piece: piece.start)
         pieces.append(Piece(None, 0, 0, 0, tuple(self.static_variables), 0))
-        trees = itertools.accumulate((len(p.variables) for p in pieces), initial=new_id())
+        trees = itertools.accumulate((len(p.variables) for p in pieces), initial=new_tree())
         return [replace(p, first_tree=tree) for p, tree in zip(pieces, trees, strict=False)]
 
     def parts(self, pieces: Sequence[Piece]) -> list[Part]:

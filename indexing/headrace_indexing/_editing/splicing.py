@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import secrets
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -23,6 +25,13 @@ from headrace_indexing._writing.tables import NO_ROWS
 
 # By segment and variable.
 Trees: TypeAlias = dict[tuple[int | None, str], Tree]
+
+_YEAR_2020 = 1_577_836_800
+
+
+def new_tree() -> int:
+    """The first of some ids. They rise with time, so merged files hold narrow ranges of them."""
+    return max(int(time.time()) - _YEAR_2020, 1) << 32 | secrets.randbits(32)
 
 
 @dataclass(frozen=True)
@@ -144,7 +153,7 @@ class Splicer:
                 changed[at] = part
         stored = stored_trees(base, [p.slot for p in changed.values() if p.slot is not None])
         rows, carried, work = [], [], list[Work]()
-        trees = itertools.count(new_id())
+        trees = itertools.count(new_tree())
         for at, part in changed.items():
             sources = dict(self._sources(manifest, before, stored, part))
             segment = segments[at] = Segment(self._id(part, before, sources), part.length)

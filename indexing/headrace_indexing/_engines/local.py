@@ -74,8 +74,9 @@ class LocalEngine:
         )
         files.add(rows.filter(~is_segment))
         files.flush()
-        with open_log(staging) as log, staging.errors("write"):
-            write_version(log, None, files.written)
+        # The table is this job's alone, so it asks no conditional put of the store.
+        with open_log(staging, copy=staging.protocol != "file") as log, staging.errors("write"):
+            write_version(log, None, files.written, single_writer=True)
         return rows.filter(is_segment)
 
     def close(self) -> None:

@@ -79,8 +79,8 @@ class Job:
         self._record = {"job": self.id, "operation": operation, "options": dict(options or {})}
         self._lease = Lease(dataset, self.id, single_writer)
         self._receipts = Receipts(dataset, key, self.id)
-        self._revision = Revision(dataset / self.table, self.id)
-        self._held = [] if base is None else [(base.table, base.snapshot.version)]
+        self._revision = Revision(dataset, self.table, self.id)
+        self._held = [(self.table, base.snapshot.version if base else 0)]
         self._stagings: dict[str, Index | None] = {}
         self._staged_trees: set[int] = set()
         self._has_committed = self._may_land = False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,9 +22,16 @@ from headrace_indexing._writing.objects import at_once, copy
 from headrace_indexing._writing.records import Record, rewrite_records
 from headrace_indexing._writing.rows import rows_table
 from headrace_indexing._writing.spine import rebuild_spine, trees_in
-from headrace_indexing._writing.tables import NO_ROWS, DataFile, rows_of_files, write_file
+from headrace_indexing._writing.tables import (
+    NO_ROWS,
+    DataFile,
+    index_over,
+    rows_of_files,
+    write_file,
+)
 
 HEAD_SUFFIX = "-head.parquet"
+_SMALL_FILE_ROWS = ROWS_PER_FILE // 2
 
 
 @dataclass(frozen=True)
@@ -47,8 +53,8 @@ class Change:
 class Revision:
     """Writes a job's index files. What an attempt at a commit made, the next one reuses."""
 
-    def __init__(self, table: Location, job: str) -> None:
-        self._table, self._job = table, job
+    def __init__(self, dataset: Location, table: str, job: str) -> None:
+        self._dataset, self._folder, self._table, self._job = dataset, table, dataset / table, job
         self.names: list[str] = []
         self._copied: dict[tuple[str, str], DataFile] = {}
         self._rewritten: dict[Any, list[DataFile]] = {}
@@ -73,16 +79,18 @@ class Revision:
 
         added, kept = [], set()
         for index in staged:
-            files, new = self._without(index, retired, False, workers)
+            files, new = self._without(index, retired, workers)
             added += new + self._bring(index, _others(index, files), rename=True)
         if origin is not None:
-            files, new = self._without(origin, retired, change.merges_files, workers)
+            files, new = self._without(origin, retired, workers)
             added += new
             rest = _others(origin, [*dropped, *files])
-            kept = {origin.snapshot.paths[file] for file in rest}
-            present = set(base.snapshot.paths if base else ())
-            absent = [file for file in rest if origin.snapshot.paths[file] not in present]
-            added += self._bring(origin, absent, rename=False)
+            present, paths = set(base.snapshot.paths if base else ()), origin.snapshot.paths
+            added += self._bring(origin, [n for n in rest if paths[n] not in present], rename=False)
+            kept = {paths[file] for file in rest} & present
+            if change.merges_files:
+                old = [DataFile.of(origin.snapshot, n) for n in rest if paths[n] in kept]
+                added, kept = self._merged(added, old, workers)
 
         document = {"level": MANIFEST_LEVEL, "tree": 0, "node": 0}
         manifest = rows_table({**document, "document": change.manifest.to_json()}, 1)
@@ -92,6 +100,17 @@ class Revision:
             own.append((self._name("-sources.parquet"), records))
         added += at_once(lambda file: write_file(self._table, *file), own)
         return added, [path for path in (base.snapshot.paths if base else ()) if path not in kept]
+
+    def _merged(
+        self, added: list[DataFile], kept: list[DataFile], workers: Engine | None
+    ) -> tuple[list[DataFile], set[str]]:
+        if not added and not kept:
+            return [], set()
+        index = index_over(self._dataset, self._folder, [*added, *kept])
+        groups = mergeable(index)
+        gone = {index.snapshot.paths[file] for group in groups for file in group}
+        merged = self._rewrite(index, groups, np.empty(0, np.int64), workers)
+        return [f for f in added if f.path not in gone] + merged, {f.path for f in kept} - gone
 
     def _name(self, ending: str) -> str:
         self.names.append(f"{self._job}-{len(self.names):05d}{ending}")
@@ -113,17 +132,20 @@ class Revision:
         return [self._copied[index.table, file.path] for file in found]
 
     def _without(
-        self, index: Index, retired: Array, merge: bool, workers: Engine | None
+        self, index: Index, retired: Array, workers: Engine | None
     ) -> tuple[list[int], list[DataFile]]:
-        """The files that hold retired trees or are to be merged, and those that replace them."""
-        snapshot = index.snapshot
-        lows, highs = snapshot.lows[:, 1], snapshot.highs[:, 1]
+        """The files that hold retired trees, and those that replace them."""
+        lows, highs = index.snapshot.lows[:, 1], index.snapshot.highs[:, 1]
         counts = np.searchsorted(retired, highs, "right") - np.searchsorted(retired, lows)
-        counts *= holds_trees(index)
-        whole = np.flatnonzero(counts > highs - lows).tolist()
-        groups = mergeable(index, counts <= highs - lows) if merge else []
-        mixed = set(np.flatnonzero(counts).tolist()).difference(whole, *groups)
-        groups += [[file] for file in sorted(mixed)]
+        files = np.flatnonzero(counts * _holds_trees(index)).tolist()
+        mixed = [[file] for file in files if counts[file] <= highs[file] - lows[file]]
+        return files, self._rewrite(index, mixed, retired, workers)
+
+    def _rewrite(
+        self, index: Index, groups: list[list[int]], retired: Array, workers: Engine | None
+    ) -> list[DataFile]:
+        """A file for each group of files."""
+        snapshot = index.snapshot
         keys = [(retired.tobytes(), *(snapshot.paths[n] for n in group)) for group in groups]
         tasks = {
             key: (Index(index.location, snapshot.only(group), index.table), self._name(".parquet"))
@@ -134,25 +156,27 @@ class Revision:
         work, items = partial(_rewrite, self._table, retired), list(tasks.values())
         results = workers.map(work, items, "Rewriting the index") if workers else map(work, items)
         self._rewritten.update(zip(tasks, results, strict=True))
-        new = [file for key in keys for file in self._rewritten[key]]
-        return [*whole, *itertools.chain(*groups)], new
+        return [file for key in keys for file in self._rewritten[key]]
 
 
-def holds_trees(index: Index) -> Array:
+def _holds_trees(index: Index) -> Array:
     """For each file, whether it holds rows below the segments."""
     levels = index.snapshot.lows[:, 0]
     return np.asarray((levels >= BLOCK_LEVEL) & (levels < SEGMENT_LEVEL))
 
 
-def mergeable(index: Index, wanted: Array | bool = True) -> list[list[int]]:
-    """Groups of small files. Block rows stay apart from the summaries above them."""
-    snapshot, groups = index.snapshot, []
-    is_small = holds_trees(index) & (snapshot.rows < ROWS_PER_FILE // 2) & wanted
+def mergeable(index: Index) -> list[list[int]]:
+    """Groups of small files, by tree. Block rows stay apart from the summaries above them."""
+    snapshot, groups = index.snapshot, list[list[int]]()
+    is_small = _holds_trees(index) & (snapshot.rows < _SMALL_FILE_ROWS)
     for is_kind in (snapshot.lows[:, 0] == BLOCK_LEVEL, snapshot.lows[:, 0] > BLOCK_LEVEL):
-        files = np.flatnonzero(is_small & is_kind)
-        files = files[np.lexsort(snapshot.lows[files, :0:-1].T)]
-        numbers = np.cumsum(snapshot.rows[files]) // ROWS_PER_FILE
-        groups += [files[numbers == number].tolist() for number in np.unique(numbers)]
+        files, count = np.flatnonzero(is_small & is_kind), _SMALL_FILE_ROWS
+        for file in files[np.lexsort(snapshot.lows[files, :0:-1].T)].tolist():
+            if count >= _SMALL_FILE_ROWS:
+                groups.append([])
+                count = 0
+            groups[-1].append(file)
+            count += snapshot.rows[file]
     return [group for group in groups if len(group) > 1]
 
 

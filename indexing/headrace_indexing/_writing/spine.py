@@ -108,7 +108,7 @@ def _levels(
         first >>= FANOUT_BITS
         if level < root_level:
             pages = rows.filter(pc.field("node") >= first << FANOUT_BITS)
-            columns = parents_of(pages, *_boxes_from_first_segment(manifest, variable, pages))
+            columns = parents_of(pages, *boxes_from_first_segment(manifest, variable, pages))
             new = rows_table(columns, len(columns["node"]))
 
 
@@ -152,7 +152,7 @@ def _missing(manifest: Manifest, variable: Variable, lengths: dict[int | None, i
     )
 
 
-def _boxes_from_first_segment(
+def boxes_from_first_segment(
     manifest: Manifest, variable: Variable, pages: pa.Table
 ) -> tuple[Array, Array]:
     """A parent's box is relative to the first segment of its page."""

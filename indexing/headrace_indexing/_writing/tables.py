@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -54,6 +55,14 @@ class DataFile:
     def of(snapshot: Snapshot, file: int) -> DataFile:
         columns = (snapshot.sizes, snapshot.rows, snapshot.lows, snapshot.highs)
         return DataFile(snapshot.paths[file], *(column[file].tolist() for column in columns))
+
+
+def index_over(dataset: Location, table: str, files: Sequence[DataFile]) -> Index:
+    """For reading rows of some files that need not make up a version."""
+    columns = (
+        np.array([getattr(f, name) for f in files]) for name in ("size", "rows", "lows", "highs")
+    )
+    return Index(dataset, Snapshot(-1, [file.path for file in files], *columns), table)
 
 
 def rows_of_files(index: Index, files: Iterable[int]) -> pa.Table:

@@ -126,13 +126,20 @@ class IndexFiles:
         sizes = self._snapshot.sizes
         return fetcher.fetch(self._read(file, 0, int(sizes[file]), parse) for file in files)
 
-    def group_count(self, fetcher: Fetcher, file: int) -> int:
-        return len(self._footers(fetcher, {file})[file].lows)
+    def scan(
+        self,
+        fetcher: Fetcher,
+        names: tuple[str, ...],
+        wanted: tuple[int, int, Array] | None = None,
+    ) -> list[pa.Table]:
+        """For writers: some columns of every row group, or of those that may hold some rows."""
 
-    def whole_group(self, fetcher: Fetcher, file: int, group: int) -> pa.Table:
-        """Every column of one row group, for writers."""
-        footers, names = self._footers(fetcher, {file}), tuple(ROW_SCHEMA.names)
-        return self._groups(fetcher, footers, {(file, group)}, names)[file, group, names]
+        def chosen(lows: Array, highs: Array) -> Iterable[int]:
+            return range(len(lows)) if wanted is None else may_hold(lows, highs, *wanted)
+
+        footers = self._footers(fetcher, set(chosen(self._snapshot.lows, self._snapshot.highs)))
+        places = {(file, n) for file, f in footers.items() for n in chosen(f.lows, f.highs)}
+        return list(self._groups(fetcher, footers, places, names).values())
 
     def _footers(self, fetcher: Fetcher, files: set[int]) -> dict[int, _Footer]:
         found = self._cached(files)

@@ -48,6 +48,14 @@ def table_of(dataset: Location, branch: str | None) -> str:
     return str(read_reference(dataset, BRANCHES_FOLDER, branch)["table"])
 
 
+def is_tag(version: Version) -> bool:
+    return isinstance(version, str) and _number_or_time(version) == version
+
+
+def is_table(folder: str) -> bool:
+    return bool(_TABLE.fullmatch(folder))
+
+
 def branch_of(table: str) -> str:
     match = _TABLE.fullmatch(str(table))
     if not match:
@@ -58,7 +66,7 @@ def branch_of(table: str) -> str:
 def reference(dataset: Location, folder: str, name: str) -> Location:
     """Where a tag or a branch is recorded."""
     is_name = isinstance(name, str) and re.fullmatch(_NAME, name)
-    if not is_name or (folder == TAGS_FOLDER and _number_or_time(name) != name):
+    if not is_name or (folder == TAGS_FOLDER and not is_tag(name)):
         raise HeadraceError(
             f"{name!r} cannot be a {_KINDS[folder]}'s name. A name has up to 100 letters, digits "
             "and '._-', and a tag's is neither a number nor a time such as 2024-06-30T12:00."

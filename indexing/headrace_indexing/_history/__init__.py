@@ -1,0 +1,1 @@
+"""What versions there have been, their names, and the ways between them."""

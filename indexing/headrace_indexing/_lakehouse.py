@@ -1,0 +1,161 @@
+"""Everything that is done to a dataset besides ingesting and reading."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from datetime import timedelta
+from typing import Any
+
+from headrace._errors import HeadraceError
+from headrace._index.tree import Index
+from headrace._index.versions import BRANCHES_FOLDER, TAGS_FOLDER, Version, branch_of, is_tag
+from headrace._storage.location import Location, Prefixes
+from headrace._units import whole_number
+from headrace_indexing._durations import parse_duration
+from headrace_indexing._engines import Engine, make_engine
+from headrace_indexing._history import names
+from headrace_indexing._history.log import Commit, Difference, diff, log
+from headrace_indexing._upkeep.vacuum import VacuumResult, vacuum
+from headrace_indexing._upkeep.verify import VerifyResult, verify
+from headrace_indexing._writing.commit import Job
+
+
+class Lakehouse:
+    """One branch of a dataset, to be looked after. Each call starts from its latest version.
+
+    The calls that commit return the branch's version afterwards, which is the one before if there
+    was nothing to do. `docs/operations.md` is the manual.
+    """
+
+    def __init__(
+        self,
+        dataset: str | os.PathLike[str],
+        *,
+        branch: str | None = None,
+        engine: str = "local",
+        storage_options: Mapping[str, Any] | None = None,
+        allow: Prefixes = None,
+        single_writer: bool = False,
+    ) -> None:
+        self._dataset = Location.parse(dataset, storage_options).allowing(allow)
+        self._branch, self._engine, self._single_writer = branch, engine, single_writer
+
+    def __repr__(self) -> str:
+        return f"<headrace_indexing.Lakehouse {self._dataset}, branch {self._branch or 'main'}>"
+
+    def log(self, limit: int | None = None) -> list[Commit]:
+        """The commits, newest first."""
+        return log(self._at(), None if limit is None else whole_number(limit, "limit"))
+
+    def diff(self, old: Version, new: Version = None) -> Difference:
+        """From one version to another, by default the latest."""
+        return diff(self._at(old), self._at(new))
+
+    def tags(self) -> dict[str, tuple[str, int]]:
+        """Each tag's branch and version."""
+        self._at()
+        found = names.references(self._dataset, TAGS_FOLDER).items()
+        return {name: (branch_of(tag["table"]), tag["version"]) for name, tag in found}
+
+    def tag(self, name: str, version: Version = None) -> int:
+        """Name a version, which vacuum then keeps. Returns its number."""
+        index = self._at(version)
+        names.tag(index, name, self._single_writer)
+        return index.snapshot.version
+
+    def delete_tag(self, name: str) -> None:
+        names.remove_reference(self._dataset, TAGS_FOLDER, name)
+
+    def branches(self) -> dict[str, str]:
+        """The URL of each branch's Delta table, main's first."""
+        tables = {"main": Index.open(self._dataset).table}
+        tables |= {
+            n: b["table"] for n, b in names.references(self._dataset, BRANCHES_FOLDER).items()
+        }
+        return {name: str(self._dataset / table) for name, table in tables.items()}
+
+    def branch(self, name: str, version: Version = None) -> None:
+        """Start a new branch from a version of this one. No pack is copied."""
+        names.branch(self._at(version), name, self._single_writer)
+
+    def delete_branch(self, name: str) -> None:
+        """Its tags stay readable. Vacuum removes the rest."""
+        if name == "main":
+            raise HeadraceError("The main branch cannot be deleted.")
+        names.remove_reference(self._dataset, BRANCHES_FOLDER, name)
+
+    def fast_forward(self, branch: str) -> int:
+        """Take over another branch's latest version, if this one has not changed since it left."""
+        with self._job(names.FAST_FORWARD, branch=branch) as job:
+            return names.fast_forward(job, branch)
+
+    def restore(self, version: Version) -> int:
+        """Commit an earlier version's content as the next version."""
+        with self._job("restore", version=str(version)) as job:
+            return names.restore(job, self._at(version))
+
+    def delete(self, where: str, *, forget: bool = False) -> int:
+        """Delete the steps of the growing dimension that an SQL condition selects.
+
+        With `forget`, source files that have no step left can be ingested again.
+        """
+        from headrace_indexing._editing.deleting import delete_steps
+
+        with self._working("delete", where=where, forget=forget) as (job, workers):
+            return delete_steps(job, workers, where, forget)
+
+    def compact(self) -> int:
+        """Merge short blocks, small packs and small index files."""
+        from headrace_indexing._upkeep.compaction import compact
+
+        with self._working(names.COMPACT) as (job, workers):
+            return compact(job, workers)
+
+    def reblock(
+        self, block: Mapping[str, int] | None = None, variables: str | Sequence[str] | None = None
+    ) -> int:
+        """Store variables in blocks of other lengths, or line their blocks up again."""
+        from headrace_indexing._upkeep.compaction import reblock
+
+        if not isinstance(block or {}, Mapping):
+            raise HeadraceError("`block` maps dimensions to lengths, as in {'time': 4}.")
+        given = {
+            dim: whole_number(n, f"block[{dim!r}]", least=1) for dim, n in (block or {}).items()
+        }
+        chosen = [variables] if isinstance(variables, str) else list(variables or ())
+        with self._working("reblock", block=given, variables=chosen) as (job, workers):
+            return reblock(job, workers, given, chosen)
+
+    def verify(
+        self, version: Version = None, *, since: Version = None, data: bool = True
+    ) -> VerifyResult:
+        """Check a version, or only what it has gained `since` another. See `ok` and `problems`.
+
+        Without `data` it reads just the index.
+        """
+        index, older = self._at(version), None if since is None else self._at(since)
+        with closing(make_engine(self._engine, self._dataset)) as workers:
+            return verify(index, workers, data, older)
+
+    def vacuum(self, keep: str | timedelta = "30d", *, delete: bool = False) -> VacuumResult:
+        """List what no branch, tag, running job or version within `keep` needs, or `delete` it."""
+        seconds = parse_duration(keep)
+        with self._working("vacuum") as (job, workers):
+            return vacuum(job, workers, seconds, delete)
+
+    def _at(self, version: Version = None) -> Index:
+        return Index.open(self._dataset, version, None if is_tag(version) else self._branch)
+
+    def _job(self, operation: str, **options: Any) -> Job:
+        return Job(self._dataset, self._at(), operation, options, single_writer=self._single_writer)
+
+    @contextmanager
+    def _working(self, operation: str, **options: Any) -> Iterator[tuple[Job, Engine]]:
+        # The engine closes first, so that no task writes while the job cleans up.
+        with (
+            self._job(operation, **options) as job,
+            closing(make_engine(self._engine, self._dataset)) as workers,
+        ):
+            yield job, workers

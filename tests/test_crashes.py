@@ -1,0 +1,63 @@
+"""kill -9 at seeded points, and a full disk."""
+
+import multiprocessing
+import random
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests import crashing
+from tests.conftest import lacking
+from tests.lake import SOAK
+from tests.servers import ROOT
+
+PRELOADED = [
+    *("deltalake", "netCDF4", "pytest", "headrace._dataset", "headrace_indexing._ingest"),
+    *(
+        f"headrace_indexing.{name}"
+        for name in ("_lakehouse", "_upkeep.compaction", "_engines.local")
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return crashing.prepare(tmp_path_factory.mktemp("crashes"))
+
+
+@pytest.mark.parametrize("operation", crashing.OPERATIONS)
+def test_a_kill_leaves_one_version_or_the_other(original, tmp_path, operation):
+    context, seeded = multiprocessing.get_context("forkserver"), random.Random(operation)
+    context.set_forkserver_preload(PRELOADED)
+    counted = context.RawValue("i")
+
+    def killed_at(point, delay):
+        shutil.rmtree(tmp_path / "lake", ignore_errors=True)
+        lake = shutil.copytree(original, tmp_path / "lake")
+        arguments = (operation, lake, original, point, delay, counted)
+        child = context.Process(target=crashing.run_until_killed, args=arguments)
+        child.start()
+        child.join()
+        return child.exitcode
+
+    assert killed_at(None, 0) == 0
+    changes, points = counted.value, 50 if SOAK else 3
+    for number in range(points):
+        # One in each stretch of the run. Delays reach the writes that deltalake makes in Rust.
+        point = int((number + seeded.random()) * changes / points)
+        assert killed_at(point, seeded.choice([0, seeded.uniform(0, 0.02)])) == -signal.SIGKILL
+        crashing.check_and_finish(operation, tmp_path / "lake", original)
+
+
+def test_a_full_disk_is_an_error_and_no_harm(tmp_path):
+    private = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
+        lacking("a small disk needs a mount namespace")
+    command = [*private, sys.executable, "-m", "tests.crashing", tmp_path, "26" if SOAK else "2"]
+    finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    failures = dict(map(str.split, finished.stdout.splitlines()))
+    assert all(int(failures[operation]) for operation in crashing.OPERATIONS)
