@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs the programs that the tests and benchmarks start: Java, nginx, MinIO and a GCS emulator.
+# Installs the programs that the tests and benchmarks start: Java, nginx, MinIO, a GCS emulator
+# and Airflow.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 services=$PWD/.services
@@ -37,4 +38,12 @@ if ! has fake-gcs-server; then
   has go || { from_conda_forge go-nocgo; PATH=$services/go-nocgo/bin:$PATH; }
   GOBIN=$services/bin go install github.com/fsouza/fake-gcs-server@v1.56.1
 fi
-echo "Java, nginx, MinIO and the GCS emulator are installed."
+# In an environment of its own: its Spark provider brings a pyspark that has no spark-submit.
+requirements=airflow_dags/requirements.txt
+if ! cmp -s $requirements "$services/airflow/installed.txt"; then
+  .venv/bin/uv venv --quiet --allow-existing --python .venv/bin/python "$services/airflow"
+  .venv/bin/uv pip install --quiet --python "$services/airflow/bin/python" --requirement $requirements \
+    --constraint scripts/airflow-constraints.txt
+  cp $requirements "$services/airflow/installed.txt"
+fi
+echo "Java, nginx, MinIO, the GCS emulator and Airflow are installed."

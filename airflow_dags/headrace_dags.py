@@ -1,0 +1,192 @@
+"""An indexing DAG for each job in conf/jobs, and one DAG for their upkeep.
+
+Airflow's environment needs no Headrace: this runs the `headrace` command, which also reads and
+validates the jobs. docs/operations.md has the settings.
+"""
+
+import json
+import os
+import re
+import subprocess
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from airflow.sdk import DAG, Asset, task
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
+from airflow.timetables.interval import CronDataIntervalTimetable
+
+CONF = Path(os.environ.get("HEADRACE_CONF") or Path(__file__).resolve().parent.parent / "conf")
+COMMAND = os.environ.get("HEADRACE_COMMAND", "headrace")
+UPKEEP_CRON = os.environ.get("HEADRACE_UPKEEP_CRON", "@weekly")
+
+JOB_FILE = "spark/headrace_job.py"
+IVY_SETTINGS = "spark.jars.ivySettings"
+RETRY_DELAY = timedelta(minutes=5)
+
+
+def headrace(*arguments):
+    """Its output. Its errors and progress go to the task's log."""
+    finished = subprocess.run([COMMAND, *arguments], stdout=subprocess.PIPE, text=True, check=False)
+    if finished.returncode:
+        raise RuntimeError(f"headrace {' '.join(arguments)} failed. {finished.stdout}")
+    return finished.stdout
+
+
+def read_jobs():
+    files = sorted(
+        str(file) for file in (CONF / "jobs").iterdir() if file.suffix in (".yaml", ".yml")
+    )
+    if not files:
+        return []
+    # It fails if any job is invalid, and still describes the others.
+    command = [COMMAND, "job", "check", "--json", *files]
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    if not finished.stdout:
+        raise RuntimeError(f"{COMMAND} cannot read the jobs. {finished.stderr}")
+    return json.loads(finished.stdout)
+
+
+@task
+def run_here(file, step, arguments=()):
+    print(headrace("job", step, file, *arguments))
+
+
+def step_of(entry, task_id, step, arguments=(), engine=None):
+    """The operator that runs `headrace job STEP` where the job says."""
+    job, file = entry["job"], entry["file"]
+    if (engine or job["engine"]) == "local":
+        return run_here.override(task_id=task_id)(file, step, arguments)
+    if job["dataproc"]:
+        return on_dataproc(job, task_id, step, Path(file).name, arguments)
+
+    from airflow.providers.apache.spark.operators.spark_submit import SparkSubmitOperator
+
+    profile = CONF / "spark" / f"{job['spark']['profile']}.conf"
+    # The profile's path starts from the folder that holds conf/, and tasks run elsewhere.
+    path = properties_of(profile).get(IVY_SETTINGS, "")
+    ivy = {IVY_SETTINGS: str(CONF / path.removeprefix("conf/"))} if path.startswith("conf/") else {}
+    return SparkSubmitOperator(
+        task_id=task_id,
+        conn_id=job["spark"]["connection"],
+        name=f"headrace {step} {entry['name']}",
+        properties_file=str(profile),
+        conf=ivy | job["spark"]["settings"],
+        application=str(CONF / JOB_FILE),
+        application_args=["job", step, file, *arguments],
+    )
+
+
+def on_dataproc(job, task_id, step, name, arguments):
+    from airflow.providers.google.cloud.operators.dataproc import DataprocSubmitJobOperator
+
+    where, url = job["dataproc"], job["dataproc"]["conf_url"].rstrip("/")
+    return DataprocSubmitJobOperator(
+        task_id=task_id,
+        gcp_conn_id=where["connection"],
+        project_id=where["project"],
+        region=where["region"],
+        job={
+            "placement": {"cluster_name": where["cluster"]},
+            "pyspark_job": {
+                "main_python_file_uri": f"{url}/{JOB_FILE}",
+                "args": ["job", step, f"{url}/jobs/{name}", *arguments],
+                "properties": properties_of(CONF / "spark/dataproc.conf")
+                | job["spark"]["settings"],
+            },
+        },
+    )
+
+
+def properties_of(profile):
+    return dict(re.findall(r"(?m)^\s*(spark\.[^\s=]+)[\s=]+(.*?)\s*$", profile.read_text()))
+
+
+@task(multiple_outputs=True)
+def find_new_files(file, data_interval_start=None, data_interval_end=None):
+    # A run that was triggered with no date takes every date.
+    ends = [time.isoformat() for time in (data_interval_start, data_interval_end) if time]
+    interval = f"--interval={'/'.join(ends)}"
+    found = json.loads(headrace("job", "pending", file, interval, "--json"))
+    if not found["files"]:
+        raise AirflowSkipException("There are no new files.")
+    print(f"{len(found['files']):,} new files, from {found['files'][0]}")
+    since = "" if found["version"] is None else found["version"]
+    return {"interval": interval, "since": f"--since={since}"}
+
+
+def indexing_dag(entry):
+    job, asset = entry["job"], Asset(f"headrace/{entry['name']}")
+    schedule = job["schedule"]
+
+    @task(outlets=[asset])
+    def publish(outlet_events=None):
+        found = json.loads(headrace("job", "status", entry["file"], "--json"))
+        outlet_events[asset].extra = found
+        return found
+
+    with DAG(
+        dag_id(entry),
+        description=f"Index new files into {job['dataset']}",
+        schedule=CronDataIntervalTimetable(schedule["cron"], "UTC"),
+        start_date=datetime.fromisoformat(schedule["start"]),
+        catchup=schedule["catchup"],
+        max_active_runs=1,
+        default_args={"retries": schedule["retries"], "retry_delay": RETRY_DELAY},
+        tags=["headrace"],
+    ) as dag:
+        found = find_new_files(entry["file"])
+        ingest = step_of(entry, "ingest", "ingest", [found["interval"]])
+        verify = step_of(entry, "verify", "verify", [found["since"]], job["verify"]["engine"])
+        ingest >> verify >> publish()
+    return dag
+
+
+def failing_dag(entry):
+    """So that one bad job shows its error, and does not take the others with it."""
+
+    @task
+    def invalid_job():
+        raise AirflowFailException(entry["error"])
+
+    settings = {"schedule": "@daily", "start_date": datetime(2000, 1, 1, tzinfo=UTC)}
+    with DAG(dag_id(entry), description=entry["error"], tags=["headrace"], **settings) as dag:
+        invalid_job()
+    return dag
+
+
+def upkeep_dag(entries):
+    with DAG(
+        "headrace-upkeep",
+        description="Compact, verify and vacuum each job's dataset",
+        schedule=UPKEEP_CRON,
+        start_date=datetime(2000, 1, 1, tzinfo=UTC),
+        catchup=False,
+        max_active_runs=1,
+        max_active_tasks=1,
+        default_args={"retries": 1, "retry_delay": RETRY_DELAY},
+        tags=["headrace"],
+    ) as dag:
+        for entry in entries:
+            step_of(entry, dag_id(entry).removeprefix("headrace_"), "upkeep")
+    return dag
+
+
+def dag_id(entry):
+    return "headrace_" + re.sub(r"[^\w.-]", "_", entry["name"])
+
+
+def all_dags():
+    valid = []
+    for entry in read_jobs():
+        profile = "job" in entry and CONF / "spark" / f"{entry['job']['spark']['profile']}.conf"
+        if profile and entry["job"]["engine"] == "spark" and not profile.is_file():
+            entry["error"] = f"{entry['file']}: there is no Spark profile {profile}."
+        if "error" in entry:
+            yield failing_dag(entry)
+        else:
+            valid.append(entry)
+            yield indexing_dag(entry)
+    yield upkeep_dag(valid)
+
+
+globals().update({dag.dag_id: dag for dag in all_dags()})

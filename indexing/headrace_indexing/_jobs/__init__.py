@@ -1,0 +1,1 @@
+"""Jobs that are described in YAML, for spark-submit and Airflow."""

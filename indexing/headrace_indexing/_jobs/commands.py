@@ -1,0 +1,155 @@
+"""`headrace job`: the steps of a scheduled job, each from its YAML file."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import headrace_indexing
+from headrace._cli import JsonOption, app, printable
+from headrace._errors import HeadraceError
+from headrace._storage.location import Location
+from headrace_indexing._commands import print_json, print_vacuumed, print_verified, print_version
+
+if TYPE_CHECKING:
+    from headrace_indexing._jobs.pending import Pending
+
+jobs = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(jobs, name="job", help="Check or run a job that a YAML file describes.")
+
+FileArgument = Annotated[str, typer.Argument(metavar="JOB", help="A YAML file.")]
+IntervalOption = Annotated[
+    str | None,
+    typer.Option(metavar="START/END", help="The dates to fill in the sources. Default: all."),
+]
+
+
+@jobs.command()
+def check(
+    files: Annotated[list[str], typer.Argument(metavar="JOB...", help="YAML files.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Validate job files, without reaching their sources or datasets.
+
+    Example: headrace job check conf/jobs/*.yaml
+    """
+    from headrace_indexing._jobs.config import Config
+
+    found: list[dict[str, Any]] = []
+    for file in files:
+        found.append({"file": os.path.abspath(file), "name": Path(file).stem})
+        try:
+            found[-1]["job"] = Config(file).job.model_dump(mode="json", exclude={"storage_options"})
+        except HeadraceError as error:
+            found[-1]["error"] = str(error)
+    if as_json:
+        print_json(found)
+    if errors := [job["error"] for job in found if "error" in job]:
+        raise HeadraceError("\n".join(errors))
+    if not as_json:
+        print("\n".join(f"{file} is a valid job" for file in files))
+
+
+@jobs.command()
+def pending(
+    file: FileArgument, interval: IntervalOption = None, as_json: JsonOption = False
+) -> None:
+    """List the files that the job has not taken yet.
+
+    Example: headrace job pending conf/jobs/era5.yaml --interval 2024-06-01/2024-06-02
+    """
+    found = _pending(file, interval)
+    version, files = found.version, found.files
+    if as_json:
+        print_json({"version": version, "files": files})
+    else:
+        print("\n".join([*map(printable, files), f"{len(files):,} files to take"]))
+
+
+@jobs.command()
+def ingest(
+    file: FileArgument, interval: IntervalOption = None, as_json: JsonOption = False
+) -> None:
+    """Ingest the job's new files, if there are any.
+
+    Example: spark-submit conf/spark/headrace_job.py job ingest conf/jobs/era5.yaml
+    """
+    found = _pending(file, interval)
+    result: dict[str, Any] = {"version": found.version, "added": [], "failed": []}
+    if found.files:
+        result = asdict(headrace_indexing.ingest(**found.arguments))
+    if as_json:
+        print_json(result)
+    elif found.files:
+        counts = f"{len(result['added']):,} added, {len(result['failed']):,} failed"
+        print(f"Version {result['version']}: {counts}")
+    else:
+        print("There are no new files.")
+
+
+@jobs.command()
+def verify(
+    file: FileArgument,
+    since: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="Only what is new since this version.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Verify the job's dataset.
+
+    Example: headrace job verify conf/jobs/era5.yaml --since 411
+    """
+    from headrace_indexing._jobs.config import Config
+
+    config = Config(file)
+    arguments = config.lakehouse_arguments()
+    arguments["engine"] = config.job.verify.engine or config.job.engine
+    lakehouse = headrace_indexing.Lakehouse(**arguments)
+    print_verified(lakehouse.verify(since=since or None, data=config.job.verify.data), as_json)
+
+
+@jobs.command()
+def status(file: FileArgument, as_json: JsonOption = False) -> None:
+    """Print the job's dataset and its latest version.
+
+    Example: headrace job status conf/jobs/era5.yaml --json
+    """
+    from headrace_indexing._jobs.config import Config
+
+    arguments = Config(file).lakehouse_arguments()
+    (latest,) = headrace_indexing.Lakehouse(**arguments).log(1)
+    dataset, branch = str(Location.parse(arguments["dataset"])), arguments.get("branch") or "main"
+    if as_json:
+        print_json({"dataset": dataset, "branch": branch, "version": latest.version})
+    else:
+        print(f"{dataset}, version {latest.version} of {branch}")
+
+
+@jobs.command()
+def upkeep(file: FileArgument) -> None:
+    """Compact the job's dataset, verify the result, and then vacuum, as its `upkeep` says.
+
+    Example: headrace job upkeep conf/jobs/era5.yaml
+    """
+    from headrace_indexing._jobs.config import Config
+
+    config = Config(file)
+    lakehouse = headrace_indexing.Lakehouse(**config.lakehouse_arguments())
+    if config.job.upkeep.compact:
+        before = lakehouse.log(1)[0].version
+        print_version(lakehouse.compact(), as_json=False)
+        print_verified(lakehouse.verify(since=before, data=config.job.verify.data), as_json=False)
+    print_verified(lakehouse.verify(data=False), as_json=False)
+    if config.job.upkeep.vacuum is not None:
+        print_vacuumed(lakehouse.vacuum(config.job.upkeep.vacuum, delete=True), as_json=False)
+
+
+def _pending(file: str, interval: str | None) -> Pending:
+    from headrace_indexing._jobs.config import Config
+    from headrace_indexing._jobs.pending import interval_of, pending
+
+    return pending(Config(file), interval_of(interval) if interval else None)

@@ -1,0 +1,62 @@
+"""The files that a job has yet to take. A source with nothing in it yet is no error here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from headrace._errors import HeadraceError
+from headrace._storage.location import Location, by_protocol, protocol_of
+from headrace_indexing._growing import existing, not_yet_taken
+from headrace_indexing._jobs.config import Config, Interval
+from headrace_indexing._jobs.model import moment
+from headrace_indexing._sources.files import SourceFile
+from headrace_indexing._sources.finding import NoSources
+from headrace_indexing._sources.naming import files_of, given_sources
+from headrace_indexing._writing.objects import at_once
+
+
+@dataclass(frozen=True)
+class Pending:
+    # For `ingest`, with only the sources that have files.
+    arguments: dict[str, Any]
+    # None if there is no dataset yet.
+    version: int | None
+    files: list[str]
+
+
+def interval_of(text: str) -> Interval:
+    try:
+        start, end = map(moment, text.split("/"))
+    except ValueError:
+        raise HeadraceError(
+            f"--interval takes START/END, such as 2024-06-01/2024-06-02; got {text!r}."
+        ) from None
+    if end <= start:
+        raise HeadraceError(f"--interval ends where the next begins, so {text!r} is empty.")
+    return start, end
+
+
+def pending(config: Config, interval: Interval | None) -> Pending:
+    arguments = config.ingest_arguments(interval)
+    given = list(given_sources(arguments["sources"]))
+    places = [arguments["dataset"], *(source.url for source in given)]
+    store = next((found for found in map(protocol_of, places) if found != "file"), "file")
+    options = by_protocol(arguments.get("storage_options"), store)
+    dataset = Location.parse(arguments["dataset"], options)
+    base = existing(dataset, arguments.get("branch"))
+
+    def files_in(number: int) -> list[SourceFile]:
+        try:
+            return files_of([given[number]], options, dataset, [])
+        except NoSources:
+            return []
+
+    found = at_once(files_in, range(len(given)))
+    files = list({str(file): file for some in found for file in some}.values())
+    are_renamed = arguments.get("pattern") or any(source.name for source in given)
+    names = None if are_renamed else arguments.get("variables")
+    new, _ = not_yet_taken(files, base, replace=config.job.replace, variables=names)
+    sources = [source for source, some in zip(arguments["sources"], found, strict=True) if some]
+    version = base.snapshot.version if base else None
+    return Pending({**arguments, "sources": sources}, version, list(map(str, new)))
