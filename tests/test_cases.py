@@ -168,7 +168,7 @@ def test_longitude_from_0_to_360(tmp_path, take):
         v=("lon", f4(range(5))),
     )
     ds = take()
-    with pytest.warns(headrace.HeadraceWarning, match="360"):
+    with pytest.warns(headrace.HeadraceWarning, match="do not wrap"):
         assert starts(ds.query("lon BETWEEN -5 AND 17", {"lon": 1})) == [(0,)]
     check_variable(ds, "v", f4(range(5)))
 

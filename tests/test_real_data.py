@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import rasterio
 import tensorstore
+import tifffile
 import zarr
 
 import headrace
@@ -78,6 +79,9 @@ def by_hdf5(file, name):
 
 
 def by_gdal(file, _):
+    # JPEG decoders differ from each other, and GDAL has its own.
+    if file.endswith("cogeo.tif"):
+        return np.moveaxis(tifffile.imread(file), -1, 0)
     with rasterio.open(file) as opened:
         values = opened.read().squeeze()
         return values if opened.nodata is None else np.ma.masked_equal(values, opened.nodata)

@@ -184,9 +184,8 @@ class _Image:
                 out[target] = geotiff.sparse_fill(page)
                 continue
             self._file.seek(offset)
-            values = np.moveaxis(
-                page.decode(self._file.read(length), number, **tables)[0][0], -1, 0
-            )
+            data = self._file.read(length)
+            values = np.moveaxis(page.decode(data, number, **tables)[0][0], -1, 0)
             values = values.reshape(*self._chunks[:-2], *values.shape[1:])
             out[target] = values[
                 tuple(slice(a - at, b - at) for (a, b), at in zip(ends, start, strict=True))
