@@ -118,4 +118,4 @@ def _cropped(
     visit_blocks(index, variable, rows, crop)
     names = {name for change in changes for name in change}
     columns = {name: [change.get(name) for change in changes] for name in names}
-    return rows_table({name: rows[name] for name in (*_ADDRESS, "etag")} | columns, len(rows))
+    return rows_table({name: rows[name] for name in _ADDRESS} | columns, len(rows))

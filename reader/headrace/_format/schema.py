@@ -50,7 +50,6 @@ ROW_SCHEMA = pa.schema(
         ("key", pa.string()),
         ("offset", pa.int64()),
         ("checksum", pa.int64()),
-        ("etag", pa.string()),
         ("encoding", pa.string()),
         ("document", pa.string()),
         # These come last, so that a row group can be fetched without them.

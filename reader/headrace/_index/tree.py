@@ -40,7 +40,7 @@ _INTEGER_FIELDS = (
 )
 _FLOAT_FIELDS = ("min", "max", "sum", "m2")
 # Held as numbers into `Index.texts`; 0 is NULL.
-_TEXT_FIELDS = ("store", "key", "etag", "encoding")
+_TEXT_FIELDS = ("store", "key", "encoding")
 _FIRST_NODE = np.array([[0, 1]])
 
 
