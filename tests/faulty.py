@@ -36,6 +36,12 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def do_HEAD(self):
+        file = self.server.folder / self.path.lstrip("/")
+        self.send_response(200 if file.is_file() else 404)
+        self.send_header("Content-Length", str(file.stat().st_size if file.is_file() else 0))
+        self.end_headers()
+
     def do_GET(self):
         path = self.path.partition("?")[0]
         file = self.server.folder / path.lstrip("/")

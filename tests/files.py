@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import netCDF4
@@ -79,7 +81,10 @@ def read_by_the_format_doc(dataset, name):
         encoding = json.loads(row["encoding"])
         for codec in reversed(encoding["codecs"]):
             data = numcodecs.get_codec(codec).decode(data)
-        stored = values = np.frombuffer(data, encoding["dtype"]).reshape(out[box].shape)
+        shape = out[box].shape
+        origin = encoding.get("origin", [0] * len(shape))
+        whole = np.frombuffer(data, encoding["dtype"]).reshape(encoding.get("shape", shape))
+        stored = values = whole[tuple(map(slice, origin, np.add(origin, shape)))]
         if rules := encoding.get("rules"):
             values = stored.astype(rules["arithmetic"]) * (rules["scale"] or 1) + (
                 rules["offset"] or 0
@@ -105,6 +110,13 @@ def ingested(sources, dataset, in_place=False, **options):
     return headrace.open(
         dataset, storage_options=options.get("storage_options"), allow=result.allow
     )
+
+
+def headrace_command(*arguments):
+    command = [Path(sys.executable).with_name("headrace"), *arguments]
+    return subprocess.run(
+        list(map(str, command)), stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
 
 
 def check_variable(ds, name, expected, window=None):

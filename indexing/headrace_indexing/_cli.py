@@ -9,28 +9,27 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import headrace_indexing
+import headrace_indexing._jobs.commands
 from headrace._cli import (
     AllowOption,
+    BranchOption,
     DatasetArgument,
     JsonOption,
     StorageOption,
     app,
     lengths,
     pairs,
+    printable,
     run,
 )
 from headrace._errors import HeadraceError
 from headrace._units import format_bytes
+from headrace_indexing._commands import SingleWriterOption
 
 if TYPE_CHECKING:
     from headrace_indexing._ingest import IngestResult
 
 _SHOWN_LEFT_OUT = 10
-
-Branch = Annotated[str | None, typer.Option(metavar="NAME", help="The branch to commit to.")]
-SingleWriter = Annotated[
-    bool, typer.Option("--single-writer", help="Promise that nobody else writes meanwhile.")
-]
 
 
 def _several(metavar: str, text: str) -> Any:
@@ -90,9 +89,15 @@ def ingest(
     replace: Annotated[
         bool, typer.Option("--replace", help="Overwrite steps that the dataset has.")
     ] = False,
-    branch: Branch = None,
-    single_writer: SingleWriter = False,
+    branch: BranchOption = None,
+    single_writer: SingleWriterOption = False,
     engine: Annotated[str | None, typer.Option(help="'local' (the default) or 'spark'.")] = None,
+    config: Annotated[
+        str | None,
+        typer.Option(
+            metavar="JOB.yaml", help="Take the options from a job file; flags override it."
+        ),
+    ] = None,
     as_json: JsonOption = False,
     storage_option: StorageOption = None,
     allow: AllowOption = None,
@@ -130,13 +135,17 @@ def ingest(
     arguments: dict[str, Any] = {name: value for name, value in flags.items() if value}
     arguments |= {"tile": False} if tile == "none" else {}
     arguments |= {} if histograms is None else {"histograms": histograms}
+    if config is not None:
+        from headrace_indexing._jobs.config import ingest_arguments
+
+        arguments = ingest_arguments(config) | arguments
     if "sources" not in arguments:
         raise HeadraceError("Give one or more sources, and then the dataset.")
     result = headrace_indexing.ingest(**arguments)
     if as_json:
         print(json.dumps(asdict(result), indent=2))
     else:
-        _print_lines(_report(result, dry_run))
+        print("\n".join(map(printable, _report(result, dry_run))))
 
 
 @app.command()
@@ -144,8 +153,8 @@ def repoint(
     dataset: DatasetArgument,
     old: Annotated[str, typer.Argument(metavar="OLD", help="The folder that the sources were in.")],
     new: Annotated[str, typer.Argument(metavar="NEW", help="The folder that they are in now.")],
-    branch: Branch = None,
-    single_writer: SingleWriter = False,
+    branch: BranchOption = None,
+    single_writer: SingleWriterOption = False,
     as_json: JsonOption = False,
     storage_option: StorageOption = None,
 ) -> None:
@@ -153,10 +162,10 @@ def repoint(
 
     Example: headrace repoint era5 /data/era5 s3://bucket/era5
     """
-    from headrace_indexing._repointing import repoint
-
     options = pairs(storage_option, "--storage-option")
-    version = repoint(dataset, old, new, options, branch=branch, single_writer=single_writer)
+    version = headrace_indexing.repoint(
+        dataset, old, new, options, branch=branch, single_writer=single_writer
+    )
     print(json.dumps({"version": version}) if as_json else f"Version {version}: re-pointed")
 
 
@@ -182,12 +191,6 @@ def _report(result: IngestResult, dry_run: bool) -> list[str]:
         shown = ", ".join(map(repr, result.allow[:_SHOWN_LEFT_OUT]))
         lines.append(f"  values stay in their files: open it with allow=[{shown}{more}]")
     return lines
-
-
-def _print_lines(lines: list[str]) -> None:
-    for line in lines:
-        # Names come from files, and must not drive the terminal.
-        print(line if line.isprintable() else ascii(line))
 
 
 def _pairs(sizes: dict[str, int]) -> str:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from headrace._errors import HeadraceError, SourceError
 from headrace._index.tree import Index
+from headrace._storage import outside
 from headrace._storage.location import Location, by_protocol, protocol_of
 from headrace._storage.outside import is_plain, is_under
 from headrace_indexing._sources.finding import NoSources, source_at
@@ -35,8 +37,7 @@ def repoint(
     if after.url != str(after) or not is_plain(after.url):
         raise HeadraceError(f"{after} has a password, a query or an archive, which is not stored.")
 
-    def moved(url: str) -> str:
-        return after.url + url.removeprefix(before.url) if is_under(url, before.url) else url
+    moved = partial(outside.moved, old=before.url, new=after.url)
 
     def change_of(base: Index | None) -> Change:
         assert base is not None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -110,22 +110,21 @@ class Placing:
 
     def _lies_over(self, base: Manifest, having: list[int], labels: Mapping[int, Labels]) -> bool:
         """Whether these are new variables that have no labels to be placed by."""
-        along = self._along
-        names = {
-            name for n in having for name, f in self._layouts[n].fields.items() if along in f.dims
-        }
-        is_new = names.isdisjoint(base.variables)
+        along, is_new = self._along, self._are_new(base, having)
         if not is_new and any(along in self._offsets[n] for n in having):
             raise HeadraceError(
                 f"The dataset grows along {along!r}, so an offset there is only for new variables."
             )
         return is_new and not labels
 
+    def _are_new(self, base: Manifest, files: Iterable[int]) -> bool:
+        return all(name not in base.variables for n in files for name in self._growing(n))
+
     def _join(self, dim: str, labels: Mapping[int, Labels], grid: Labels | None) -> tuple[str, int]:
         first = next(iter(labels.values()))
         if grid is not None:
             axes.check_comparable(grid, first)
-        elif self._base is not None and dim == self._along:
+        elif self._base and dim == self._along and not self._are_new(self._base, labels):
             _only_one_has(first.name, first.owner, THE_DATASET)
         has_direction = grid is not None and len(grid.values) > 1 and grid.values.dtype.kind != "U"
         falling = bool(grid.values[-1] < grid.values[0]) if grid and has_direction else None

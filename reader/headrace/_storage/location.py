@@ -55,6 +55,8 @@ class Location:
     options: dict[str, Any] = field(default_factory=dict, compare=False)
     # Of a dataset: the prefixes outside it under which its references may be followed.
     allow: tuple[str, ...] = field(default=(), compare=False)
+    # Of those prefixes, the ones that stand for others: (where sources were, where they are).
+    moved: tuple[tuple[str, str], ...] = field(default=(), compare=False)
     # The `storage_options` as given, since those references may be in another store.
     given: Mapping[str, Any] | None = field(default=None, compare=False)
 
@@ -75,6 +77,10 @@ class Location:
         return location
 
     def allowing(self, prefixes: Prefixes) -> Location:
+        """A mapping is from where sources were to where they are, which it also allows."""
+        if isinstance(prefixes, Mapping):
+            moved = [(Location.parse(a).url, Location.parse(b).url) for a, b in prefixes.items()]
+            return replace(self, allow=tuple(new for _, new in moved), moved=tuple(moved))
         listed = [prefixes] if isinstance(prefixes, str | os.PathLike) else prefixes or ()
         return replace(self, allow=tuple(Location.parse(prefix).url for prefix in listed))
 

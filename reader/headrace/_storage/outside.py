@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Mapping
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from headrace._errors import StorageError
 from headrace._storage.location import Location
@@ -16,6 +16,16 @@ _MOST_PREFIXES_SHOWN = 3
 
 def is_under(url: str, prefix: str) -> bool:
     return f"{url}/".startswith(f"{prefix.rstrip('/')}/")
+
+
+def moved(url: str, old: str, new: str) -> str:
+    """Where something is once the folder `old` has become `new`. Only HTTP escapes names."""
+    if not is_under(url, old):
+        return url
+    rest = url[len(old.rstrip("/")) :]
+    if old.startswith("http") != new.startswith("http"):
+        rest = quote(rest) if new.startswith("http") else unquote(rest)
+    return new.rstrip("/") + rest
 
 
 def is_plain(url: str) -> bool:
@@ -35,6 +45,7 @@ def follow(dataset: Location, stores: Mapping[str, str], name: str) -> tuple[Loc
             f"{dataset} keeps blocks in another store, {name!r}, which its manifest lacks."
         )
     url = stores[name]
+    url = next((moved(url, old, new) for old, new in dataset.moved if is_under(url, old)), url)
     if not is_plain(url):
         raise StorageError(f"{dataset} points at {url!r}, which is not a plain path or URL.")
     if not _is_allowed(dataset, url):
