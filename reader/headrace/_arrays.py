@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -82,8 +83,30 @@ def weighted_slices(weights: Array, limit: int) -> Iterator[slice]:
         start = stop
 
 
-def box_slices(start: Sequence[int], stop: Sequence[int]) -> tuple[slice, ...]:
-    return tuple(map(slice, start, stop))
+def reduce_ranges(how: np.ufunc, values: Array, starts: Array, stops: Array) -> Array:
+    """The least or greatest value in each range. None is empty."""
+    distinct, inverse = np.unique(starts * (len(values) + 1) + stops, return_inverse=True)
+    ends = np.column_stack(np.divmod(distinct, len(values) + 1)).ravel()
+    return np.asarray(how.reduceat(np.append(values, values[-1:]), ends)[::2][inverse])
+
+
+def sliding(
+    how: np.ufunc, values: Array, axis: int, starts: Array, length: int, step: int = 1
+) -> Array:
+    """Reduce the `length` values, `step` apart, from each start. It takes log(length) passes."""
+    values, parts, done = np.moveaxis(values, axis, 0), [], 0
+    for bit in range(length.bit_length()):
+        if bit:
+            reach = step << bit - 1
+            values = how(values[:-reach], values[reach:])
+        if length >> bit & 1:
+            parts.append(values[starts + done * step])
+            done += 1 << bit
+    return np.asarray(np.moveaxis(reduce(how, parts), 0, axis))
+
+
+def box_slices(*starts_stops_steps: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(map(slice, *starts_stops_steps))
 
 
 def ceil_div(numerator: Any, denominator: Any) -> Any:

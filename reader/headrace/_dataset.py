@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, Unpack
 
 from headrace._arrays import Array
 from headrace._coords import Coords
@@ -13,11 +13,15 @@ from headrace._errors import QueryError, UnknownNameError, suggest
 from headrace._index.tree import Index
 from headrace._index.versions import MAIN, Version
 from headrace._loader.ranks import once_for_all_ranks
-from headrace._query.layout import lengths_by_dimension
-from headrace._query.literals import plain_parameter
+from headrace._query.explain import estimate
+from headrace._query.layout import Windowing
+from headrace._query.outcome import Outcome
 from headrace._query.plan import Plan, Request
 from headrace._selection import Selection
+from headrace._sql.expression import variables_of
+from headrace._sql.literals import plain_parameter
 from headrace._storage.location import Location, Prefixes
+from headrace._tables.load import digest, load_tables
 from headrace._view import View
 
 
@@ -35,6 +39,18 @@ def open(
     """
     location = Location.parse(url, storage_options).allowing(allow)
     return Dataset(Index.open(location, version, branch))
+
+
+class QueryOptions(TypedDict, total=False):
+    """The keyword arguments of `query` and `explain`."""
+
+    stride: Mapping[str, int] | None
+    step: Mapping[str, int] | None
+    offset: Mapping[str, int] | None
+    edges: Literal["drop", "shift"] | Mapping[str, Literal["drop", "shift"]]
+    gaps: Literal["skip", "allow"]
+    params: Mapping[str, Any] | None
+    tables: Mapping[str, Any] | None
 
 
 class Dataset:
@@ -88,24 +104,42 @@ class Dataset:
         self,
         sql: str = "SELECT * FROM windows",
         window: Mapping[str, int] | None = None,
-        *,
-        stride: Mapping[str, int] | None = None,
-        params: Mapping[str, Any] | None = None,
-        gaps: Literal["skip", "allow"] = "skip",
+        **options: Unpack[QueryOptions],
     ) -> Selection:
         """The windows that a full scan would select. `docs/queries.md` has the rules."""
-        manifest = self._index.manifest
-        if not isinstance(params or {}, Mapping):
+        plan = self._plan(sql, window, options)
+        if variables_of(plan.layout.terms) or plan.query.order or plan.request.tables:
+            name = f"plan/{plan.question}/{self.version}"
+            plan.outcome = once_for_all_ranks(
+                name, lambda: plan.outcome, Outcome.to_text, Outcome.from_text
+            )
+        # A plan without the tables, which may be large.
+        return Selection(
+            Plan(self._index, plan.request, plan.outcome) if plan.request.tables else plan
+        )
+
+    def explain(
+        self,
+        sql: str = "SELECT * FROM windows",
+        window: Mapping[str, int] | None = None,
+        **options: Unpack[QueryOptions],
+    ) -> str:
+        """What the index alone says of a query, and what deciding the rest would read."""
+        return estimate(self._plan(sql, window, options))
+
+    def _plan(self, sql: str, window: Mapping[str, int] | None, options: QueryOptions) -> Plan:
+        for name in options.keys() - QueryOptions.__annotations__:
+            hint = suggest(name, QueryOptions.__annotations__)
+            raise QueryError(f"A query has no argument {name!r}. {hint}")
+        params = options.get("params") or {}
+        if not isinstance(params, Mapping):
             raise QueryError("`params` maps names to values, as in {'limit': 300} for :limit.")
+        tables = load_tables(options.get("tables"), self._index.location)
         request = Request(
             sql,
-            lengths_by_dimension(window, manifest, "window"),
-            lengths_by_dimension(stride, manifest, "stride"),
-            {str(name): plain_parameter(name, value) for name, value in (params or {}).items()},
-            gaps,
+            Windowing.parse(self._index.manifest, window, options),
+            {str(name): plain_parameter(name, value) for name, value in params.items()},
+            {name: digest(table) for name, table in tables.items()},
+            steps=[],
         )
-        plan = Plan(self._index, request)
-        if any(term.aggregates for term in plan.layout.terms):
-            name = f"plan/{plan.question}/{self.version}"
-            plan.verdicts = once_for_all_ranks(name, lambda: plan.verdicts)
-        return Selection(plan)
+        return Plan(self._index, request, tables=tables)

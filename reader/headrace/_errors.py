@@ -38,6 +38,15 @@ class PositionError(HeadraceError, IndexError):
     """An index lies outside an array; iteration relies on the IndexError."""
 
 
+def resolve(name: str, known: Iterable[str]) -> str | None:
+    """An exact match, or else the only one that differs in case."""
+    names = list(dict.fromkeys(known))
+    if name in names:
+        return name
+    matches = [found for found in names if found.casefold() == name.casefold()]
+    return matches[0] if len(matches) == 1 else None
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of an "unknown name" message: the nearest name, and the choices."""
     names = list(known)

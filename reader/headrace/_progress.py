@@ -12,26 +12,26 @@ _LOG_EVERY_SECONDS = 15.0
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(label: str, total: int) -> Iterator[Callable[[float], None]]:
     """Yield a function that adds finished units.
 
     Short work prints nothing. A terminal gets a bar, and a log gets a line now and then.
     """
     began = logged = time.monotonic()
-    done = 0
+    done = 0.0
     show: Callable[[int], None] | None = None
 
-    def advance(units: int) -> None:
+    def advance(units: float) -> None:
         nonlocal done, logged, show
         done += units
         now = time.monotonic()
         if show is None and now - began > _QUIET_SECONDS and sys.stderr.isatty():
             show = _start_bar(stack, label, total)
         if show is not None:
-            show(done)
+            show(round(done))
         elif now - logged > _LOG_EVERY_SECONDS:
             logged = now
-            print(f"{label}: {done:,} of {total:,}", file=sys.stderr, flush=True)
+            print(f"{label}: {round(done):,} of {total:,}", file=sys.stderr, flush=True)
 
     with ExitStack() as stack:
         yield advance

@@ -4,29 +4,34 @@ from __future__ import annotations
 
 import json
 import math
+import numbers
 import os
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Unpack
+from zipfile import BadZipFile
 
 import pyarrow as pa
 
 from headrace._arrays import Array
 from headrace._coords import Coords
-from headrace._errors import HeadraceError, QueryError, require, suggest
+from headrace._errors import HeadraceError, QueryError, require, resolve, suggest
 from headrace._index.tree import Index
 from headrace._loader.batches import columns_of
 from headrace._loader.draw import Draw
 from headrace._loader.loader import Loader
 from headrace._loader.settings import Options, Settings
-from headrace._query.bind import resolve
 from headrace._query.coverage import Coverage
 from headrace._query.explain import explain, why_empty
+from headrace._query.outcome import Outcome
 from headrace._query.plan import Plan, Request
 from headrace._query.statistics import cell_statistics
 from headrace._query.table import window_table
 from headrace._storage.location import Location, Prefixes
+from headrace._subsets.sample import sample
+from headrace._subsets.split import split
 from headrace._units import whole_number
 
 if TYPE_CHECKING:
@@ -76,11 +81,11 @@ class Selection(_Streamable):
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._draw = Draw([plan], [len(plan.windows)])
+        self._draw = Draw([plan], [len(plan.rows)])
 
     def __repr__(self) -> str:
         plan = self._plan
-        reason = "" if len(self) else f". {why_empty(plan.layout, plan.report)}"
+        reason = "" if len(self) else f". {why_empty(plan)}"
         return (
             f"<headrace.Selection of {len(self):,} of {plan.layout.candidates:,} windows in "
             f"{plan.index.location}, version {self.version}{reason}>"
@@ -99,10 +104,31 @@ class Selection(_Streamable):
 
     def explain(self) -> str:
         """Where the verdicts came from, and the bytes that an epoch has to fetch."""
-        plan = self._plan
-        with plan.lookup() as lookup:
-            names = [variable.name for variable in plan.fetched_variables]
-            return explain(lookup, plan.layout, plan.report, plan.windows, names)
+        return explain(self._plan)
+
+    def sample(
+        self,
+        n: int | float | None = None,
+        *,
+        fraction: float | None = None,
+        weight: str | None = None,
+        balance: str | None = None,
+        seed: int = 0,
+        replace: bool = False,
+        resample: bool = False,
+    ) -> Selection:
+        """`n` windows at random, or a `fraction` of them. `weight` and `balance` are SQL."""
+        if fraction is not None and (n is not None or not isinstance(fraction, numbers.Real)):
+            raise QueryError("Give either `n`, or a number as `fraction`.")
+        size = n if fraction is None else float(fraction)
+        drawn = sample(self._plan, size, weight, balance, seed, bool(replace), bool(resample))
+        return Selection(drawn)
+
+    def split(
+        self, fractions: Sequence[float], *, by: str | None = None, seed: int = 0
+    ) -> list[Selection]:
+        """Parts that share no cell: at random, along a dimension, or by the values of some SQL."""
+        return list(map(Selection, split(self._plan, fractions, by, seed)))
 
     def to_arrow(self) -> pa.Table:
         """A row for each window: its `<dim>_start` positions, and the SELECTed scalars."""
@@ -134,9 +160,10 @@ class Selection(_Streamable):
             "headrace_selection": _SELECTION_FORMAT,
             "dataset": str(dataset),
             "id": plan.index.manifest.id,
+            "table": plan.index.table,
             "version": self.version,
             "request": asdict(plan.request),
-            "verdicts": plan.verdicts,
+            "outcome": plan.outcome.to_text(),
         }
         options = storage_options or {dataset.protocol: dataset.options}
         Location.parse(path, options).write(json.dumps(document).encode())
@@ -161,17 +188,14 @@ def load_selection(
                 f"{file} has format {saved['headrace_selection']}. Upgrade Headrace to load it."
             )
         location = Location.parse(dataset or saved["dataset"], storage_options)
-        request, version, verdicts = (
-            Request(**saved["request"]),
-            saved["version"],
-            saved["verdicts"],
-        )
-    except (ValueError, KeyError, TypeError):
+        request, outcome = Request.from_dict(saved["request"]), Outcome.from_text(saved["outcome"])
+        table, version = saved["table"], saved["version"]
+    except (ValueError, KeyError, TypeError, EOFError, BadZipFile, zlib.error):
         raise HeadraceError(f"{file} is not a saved selection, or is damaged.") from None
-    index = Index.open(location.allowing(allow), version)
+    index = Index.at(location.allowing(allow), table, version)
     if index.manifest.id != saved.get("id"):
         raise HeadraceError(f"{file} was saved from another dataset than the one at {location}.")
-    return Selection(Plan(index, request, verdicts))
+    return Selection(Plan(index, request, outcome))
 
 
 class Mix(_Streamable):
@@ -201,10 +225,8 @@ def mix(
         )
     for number, plan in enumerate(plans):
         if weights[number] and not sizes[number]:
-            raise HeadraceError(
-                f"Selection {number} is empty. {why_empty(plan.layout, plan.report)}"
-            )
-        if columns_of(plan) != columns_of(plans[0]):
+            raise HeadraceError(f"Selection {number} is empty. {why_empty(plan)}")
+        if sorted(_outputs(plan)) != sorted(_outputs(plans[0])):
             raise HeadraceError(
                 f"Selection 0 gives {_describe(plans[0])}, but selection {number} gives "
                 f"{_describe(plan)}. A mix needs equal names, shapes and types; AS renames."
@@ -220,6 +242,11 @@ def mix(
 
 
 def _describe(plan: Plan) -> str:
-    return ", ".join(
-        f"{name} {dtype}{list(shape)}" for name, (shape, dtype) in columns_of(plan).items()
-    )
+    return ", ".join(_outputs(plan))
+
+
+def _outputs(plan: Plan) -> list[str]:
+    return [
+        f"{name} {'text' if dtype.kind == 'U' else dtype}{list(shape)}"
+        for name, (shape, dtype) in columns_of(plan).items()
+    ]

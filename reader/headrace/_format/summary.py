@@ -47,6 +47,11 @@ def summarise(cells: Array, *, moments: bool = True) -> Summary:
     """The summary of flat, valid cells. Without `moments`, `sum` and `m2` are left at 0."""
     if not cells.size:
         return NOTHING
+    if cells.dtype.kind == "b":
+        ones, valid = int(np.count_nonzero(cells)), cells.size
+        return Summary(
+            valid, 0, 0, ones // valid, min(ones, 1), ones, ones * (valid - ones) / valid
+        )
     valid, low, high = cells.size, float(cells.min()), float(cells.max())
     pos_inf = neg_inf = 0
     if math.isinf(low) or math.isinf(high):

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -13,15 +12,14 @@ from headrace._arrays import Array
 from headrace._format import times
 from headrace._loader.draw import Draw
 from headrace._loader.order import Windows
-from headrace._query.coordinates import Coordinates
-from headrace._query.evaluate import Values, aggregate, evaluate
-from headrace._query.expression import Expr
+from headrace._query.cells import Cells, column
 from headrace._query.plan import Plan
-from headrace._query.scalars import Aggregates, leaf_values
 from headrace._reading.buffers import BufferPool
 from headrace._reading.group import Group, Pieces, window_pieces
 from headrace._reading.overlaps import Lookup
 from headrace._reading.pipeline import Claim
+from headrace._sql.evaluate import Values
+from headrace._sql.expression import Expr, aggregates_of
 from headrace._storage.fetcher import Fetcher
 
 Batch: TypeAlias = dict[str, Array]
@@ -35,8 +33,11 @@ def columns_of(plan: Plan) -> Columns:
         output: (grid.window_shape(variables[name].dims), np.dtype(variables[name].dtype))
         for output, name in query.tensors.items()
     }
+    stored = plan.outcome.labels.columns if plan.outcome.labels else {}
     for output, expr in (*query.vectors.items(), *query.scalars.items()):
-        columns[output] = grid.window_shape(list(expr.bare_dims)), expr.dtype
+        # Only the values of a table's text tell how wide it is.
+        dtype = stored[output].data.dtype if output in stored else expr.dtype
+        columns[output] = grid.window_shape(list(expr.bare_dims)), dtype
     return {**columns, "_origin": ((len(grid.axes),), np.dtype(np.int64))}
 
 
@@ -54,12 +55,15 @@ class BatchMaker:
         self, draw: Draw, fetchers: Sequence[Fetcher], buffers: BufferPool, marks_padding: bool
     ) -> None:
         self._draw, self._buffers, self._marks_padding = draw, buffers, marks_padding
-        self._columns = columns_of(draw.plans[0])
+        every = list(map(columns_of, draw.plans))
+        self._columns = {
+            output: (shape, np.result_type(*(columns[output][1] for columns in every)))
+            for output, (shape, _) in every[0].items()
+        }
         self._lookups = [
             Lookup(plan.index, fetcher, plan.layout.grid)
             for plan, fetcher in zip(draw.plans, fetchers, strict=True)
         ]
-        self._coordinates = [Coordinates(p.index.manifest, p.layout.grid) for p in draw.plans]
 
     def group(self, windows: Windows) -> Group[_Label]:
         count = len(windows.number)
@@ -103,39 +107,51 @@ class BatchMaker:
         return batch, places
 
     def _fill(self, batch: Batch, rows: Array, label: _Label, source: int, regions: Array) -> None:
-        plan, coordinates = self._draw.plans[source], self._coordinates[source]
+        plan = self._draw.plans[source]
         query, grid, points = plan.query, plan.layout.grid, label.points[regions]
-        aggregates: Aggregates = {
-            pair: [] for expr in query.scalars.values() for pair in expr.aggregates
-        }
-        for name, pieces in label.pieces[source].items():
-            outputs = [batch[output] for output, found in query.tensors.items() if found == name]
-            functions = [function for function, variable in aggregates if variable == name]
-            shape, dtype = grid.window_shape(pieces.variable.dims), np.dtype(pieces.variable.dtype)
-            for row, region in zip(rows.tolist(), regions.tolist(), strict=True):
-                window = outputs[0][row] if outputs else self._buffers.empty(shape, dtype)
+        aggregates, values = aggregates_of(query.scalars.values()), []
+        homes: dict[str, list[Array]] = {name: [] for name in label.pieces[source]}
+        for output, name in query.tensors.items():
+            homes[name].append(batch[output])
+        if aggregates:
+            lows, highs = grid.extent(points, points + 1, list(grid.axes))
+        for at, (row, region) in enumerate(zip(rows.tolist(), regions.tolist(), strict=True)):
+            windows = {}
+            for name, pieces in label.pieces[source].items():
+                outputs = homes[name]
+                windows[name] = window = outputs[0][row] if outputs else self._scratch(plan, name)
                 pieces.paste(region, window)
                 for copy in outputs[1:]:
                     copy[row] = window
-                for function in functions:
-                    value = aggregate(function, window, pieces.variable.nodata)
-                    aggregates[function, name].append(value)
+            if aggregates:
+                cells = Cells(plan.coordinates, windows, list(grid.axes), lows[at], highs[at])
+                values.append(cells.aggregates(aggregates))
         for output, expr in query.vectors.items():
             (dim,) = expr.bare_dims
             positions = grid.axes[dim].positions(points[:, grid.column(dim)])
-            batch[output][rows] = _delivered(plan, expr, coordinates.at(expr, positions))
-        for output, expr in query.scalars.items():
-            values = evaluate(expr, partial(leaf_values, coordinates, points, aggregates))
-            batch[output][rows] = _delivered(plan, expr, values)
+            batch[output][rows] = _delivered(expr, plan.coordinates.at(expr, positions))
+        if query.scalars:
+            listed = plan.listed(label.windows.number[regions])
+            read = zip(aggregates, zip(*values, strict=True), strict=True)
+            known = {**listed.known, **{expr: column(found, expr.dtype) for expr, found in read}}
+            for output, expr in query.scalars.items():
+                batch[output][rows] = _delivered(expr, replace(listed, known=known).values(expr))
+
+    def _scratch(self, plan: Plan, name: str) -> Array:
+        variable = plan.index.manifest.variables[name]
+        shape = plan.layout.grid.window_shape(variable.dims)
+        return self._buffers.empty(shape, np.dtype(variable.dtype))
 
 
-def _delivered(plan: Plan, expr: Expr, values: Values) -> Array:
+def _delivered(expr: Expr, values: Values) -> Array:
     """Times in seconds, and NULL as the missing value of its type."""
     data = values.data // times.SECOND if expr.calendar else values.data
     if not values.null.any():
         return data
-    if expr.op == "aggregate" and expr.dtype.kind != "f":
-        missing = plan.index.manifest.variables[expr.value[1]].fill
-    else:
-        missing = np.nan if expr.dtype.kind == "f" else 0
-    return np.where(values.null, np.array(missing, expr.dtype), data)
+    missing = {"f": np.nan, "b": False, "U": ""}.get(data.dtype.kind)
+    if data.dtype.kind in "iu":
+        ends = np.iinfo(data.dtype)
+        is_cell = expr.op == "aggregate" and expr.args[0].op == "cell"
+        nodata = expr.args[0].value[2] if is_cell else None
+        missing = (ends.min or ends.max) if nodata is None else nodata
+    return np.where(values.null, np.array(missing, data.dtype), data)

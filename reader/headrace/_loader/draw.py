@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import xxhash
 
 from headrace._loader.order import Arrangement, Order
@@ -37,15 +36,15 @@ class Draw:
         """For each source, every window as often as fits, then a random part of them once more."""
         drawn = []
         for source, (plan, count) in enumerate(zip(self.plans, self.counts, strict=True)):
-            every, span = plan.windows, plan.layout.grid.count
+            sampler = plan.outcome.sampler
+            every = sampler.draw(epoch) if sampler and epoch else plan.rows
+            span = plan.period(every)
             if count == len(every):
                 drawn.append(every)
                 continue
             repeats, rest = divmod(count, len(every))
             arrangement = replace(_DRAWING, mixing="full") if len(every) <= 1 << 16 else _DRAWING
             part = Order([plan], [every], arrangement, epoch, (seed, "draw", source)).leading(rest)
-            shifts = np.arange(repeats)[:, None] * span
-            whole = (every.starts + shifts).ravel(), (every.stops + shifts).ravel()
-            last = part.starts + repeats * span, part.stops + repeats * span
-            drawn.append(Runs.union([whole, last]))
+            last = Runs(part.starts + repeats * span, part.stops + repeats * span)
+            drawn.append(Runs.merged([every.repeated(repeats, span), last]))
         return drawn

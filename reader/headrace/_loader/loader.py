@@ -68,7 +68,7 @@ class Loader:
         self._stream: weakref.ref[Generator[Any, None, None]] | None = None
         if not sum(draw.counts):
             plan = draw.plans[0]
-            warnings.warn(why_empty(plan.layout, plan.report), HeadraceWarning, stacklevel=4)
+            warnings.warn(why_empty(plan), HeadraceWarning, stacklevel=4)
         self._check_enough_windows()
         if settings.ranks is None:
             ranks.check_same_versions(draw.question, draw.versions)
@@ -232,11 +232,7 @@ class Loader:
             raise HeadraceError(
                 f"{windows} windows do not fill one step of {arrangement.world_size} ranks x "
                 f"batch_size {arrangement.batch_size}, so remainder='drop' would drop them all. "
-                + (
-                    "Use smaller batches or remainder='pad'."
-                    if windows
-                    else why_empty(plan.layout, plan.report)
-                )
+                + ("Use smaller batches or remainder='pad'." if windows else why_empty(plan))
             )
 
     # What the torch loader does differently.

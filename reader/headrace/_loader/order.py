@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from headrace import _randomness as randomness
 from headrace._arrays import Array, ceil_div, expand_ranges, offsets, run_starts
 from headrace._errors import HeadraceError
-from headrace._loader import randomness
 from headrace._loader.patch_shape import best_shape, single_window
 from headrace._loader.patches import Boxes, Patches, Stretches
 from headrace._query.plan import Plan
@@ -128,7 +128,7 @@ class Order:
         if isinstance(mixing, int):
             most_windows = max(_MOST_IN_GROUP // mixing, 1)
             shape = best_shape(grid, variables, pool / mixing, 2 * pool / mixing, most_windows)
-            patches = Boxes(windows, grid, shape)
+            patches = Boxes(windows, grid, shape.lengths)
             # Where lanes are short, smaller patches give each of them some of everything.
             lane_bytes = (
                 np.minimum(patches.counts * window_cost, shape.bytes).sum() / arrangement.lanes
@@ -137,7 +137,7 @@ class Order:
             if lane_bytes < pool:
                 most_bytes = min(2 * pool / mixing, lane_bytes / 4)
                 shape = best_shape(grid, variables, lane_bytes / mixing, most_bytes, most_windows)
-                patches = Boxes(windows, grid, shape)
+                patches = Boxes(windows, grid, shape.lengths)
             costs = np.minimum(patches.counts * window_cost, int(shape.bytes))
             costs = np.maximum(costs, patches.counts * least_cost)
         else:
@@ -146,7 +146,9 @@ class Order:
                     f"mixing='full' permutes at most {MOST_IN_FULL_PERMUTATION:,} windows, and "
                     f"there are {len(windows):,}. Give `mixing` a large number instead."
                 )
-            patches = Stretches(windows, 1 if mixing else max(pool // window_cost // 16, 1))
+            labels = None if mixing else plan.outcome.labels
+            order = labels.in_order(windows.ids()) if labels else None
+            patches = Stretches(windows, 1 if mixing else max(pool // window_cost // 16, 1), order)
             costs = patches.counts * window_cost
         self._patches[source] = patches
         count = len(patches.counts)
@@ -200,8 +202,7 @@ class Order:
     def leading(self, count: int) -> Runs:
         """The first windows of the sequence, which has one source."""
         stretches = [(first, min(first + _AT_ONCE, count)) for first in range(0, count, _AT_ONCE)]
-        parts = (Runs.of_ids(self._listed(*stretch)[1]) for stretch in stretches)
-        return Runs.union((runs.starts, runs.stops) for runs in parts)
+        return Runs.merged(Runs.of_ids(self._listed(*stretch)[1]) for stretch in stretches)
 
     def _in_sequence(self, kept: Array) -> Array:
         return np.asarray(kept + self._dropped * (kept >= self._drop_at))

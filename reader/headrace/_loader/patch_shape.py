@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -100,16 +100,18 @@ def _lengths(grid: Grid, dim: str, variables: Sequence[Variable]) -> list[int]:
     doublings = (axis.stride << power for power in itertools.count())
     lengths = {axis.stride, *itertools.takewhile(lambda length: length < block, doublings)}
     lengths |= {block * multiple for multiple in _BLOCK_MULTIPLES}
-    whole = axis.candidates * axis.stride
+    whole = axis.last_start + axis.stride
     return sorted({min(length, whole) for length in lengths if length >= axis.stride})
 
 
 def _measure(grid: Grid, dim: str, length: int, variables: Sequence[Variable]) -> list[float]:
     """Means over patches along one axis: windows, then each variable's cells in touched blocks."""
     axis = grid.axes[dim]
-    edges = np.arange(_SAMPLED_PATCHES + 1) * length
-    firsts = np.unique(np.minimum(ceil_div(edges, axis.stride), axis.candidates))
-    starts, stops = firsts[:-1] * axis.stride, (firsts[1:] - 1) * axis.stride + axis.window
+    axis = replace(axis, allowed=None)
+    firsts = np.unique(
+        axis.count_before((axis.offset // length + np.arange(_SAMPLED_PATCHES + 1)) * length)
+    )
+    starts, stops = axis.starts(firsts[:-1]), axis.starts(firsts[1:] - 1) + axis.extent
     blocks = (_block_length(variable, dim) for variable in variables)
     return [np.diff(firsts).mean(), *(_touched(axis, starts, stops, block) for block in blocks)]
 

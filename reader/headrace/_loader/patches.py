@@ -1,17 +1,14 @@
-"""A set of windows divided into patches, whose windows are listed only when they are needed.
-
-A window's number here is `repeat * grid.count + id`, since a mix may draw a window again.
-"""
+"""A set of windows divided into patches, whose windows are listed only when they are needed."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 
 from headrace._arrays import Array, ceil_div, expand_ranges, flatten, offsets, unflatten
-from headrace._loader.patch_shape import PatchShape
 from headrace._query.runs import Runs, box_rows
 from headrace._reading.grid import Grid
 
@@ -22,38 +19,42 @@ class Patches(Protocol):
     counts: Array
 
     def windows(self, patches: Array) -> Array:
-        """The windows of each of these patches in turn, rising within each."""
+        """The windows of each of these patches in turn."""
 
 
 class Stretches:
-    """Patches of `length` consecutive windows."""
+    """Patches of `length` windows that are consecutive, in stored order or in the one given."""
 
-    def __init__(self, windows: Runs, length: int) -> None:
-        self._windows = windows
+    def __init__(self, windows: Runs, length: int, order: Array | None = None) -> None:
+        self._at = windows.at if order is None else order.take
         self.counts = np.diff(np.arange(0, len(windows), length), append=len(windows))
         self._bounds = offsets(self.counts)
 
     def windows(self, patches: Array) -> Array:
-        return self._windows.at(expand_ranges(self._bounds[patches], self._bounds[patches + 1])[1])
+        return self._at(expand_ranges(self._bounds[patches], self._bounds[patches + 1])[1])
 
 
 class Boxes:
-    """Patches of one shape, aligned with the blocks. Empty ones are left out."""
+    """The windows that start within boxes of cells of one shape. Empty ones are left out."""
 
-    def __init__(self, windows: Runs, grid: Grid, shape: PatchShape) -> None:
-        self._windows, self._axes, self._lengths = windows, list(grid.axes.values()), shape.lengths
+    def __init__(self, windows: Runs, grid: Grid, lengths: Sequence[int]) -> None:
+        self._windows, self._axes, self._lengths = windows, list(grid.axes.values()), lengths
         repeats = ceil_div(int(windows.stops[-1]), grid.count)
         self._window_shape = (repeats, *grid.shape)
-        spans = [(axis.candidates - 1) * axis.stride + 1 for axis in self._axes]
-        self._shape = (repeats, *map(ceil_div, spans, shape.lengths))
+        spans = [axis.last_start + 1 for axis in self._axes]
+        self._shape = (repeats, *map(ceil_div, spans, lengths))
         sparse = len(windows) <= 4 * math.prod(self._shape)
         self._numbers, self.counts = self._count_windows() if sparse else self._count_boxes()
 
     def windows(self, patches: Array) -> Array:
         parts = []
-        for _, starts, stops in box_rows(*self._boxes(self._numbers[patches]), self._window_shape):
+        for _, starts, stops in box_rows(*self.boxes(patches), self._window_shape):
             parts.append(expand_ranges(*self._windows.within(starts, stops)[1:])[1])
         return np.concatenate(parts)
+
+    def boxes(self, patches: Array) -> tuple[Array, Array]:
+        """In a grid whose first axis counts the copies of a window."""
+        return self._boxes(self._numbers[patches])
 
     def _boxes(self, numbers: Array) -> tuple[Array, Array]:
         lows = unflatten(numbers, self._shape)

@@ -13,10 +13,12 @@ from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from headrace._errors import HeadraceError, require
 from headrace._storage import process
+
+Answer = TypeVar("Answer")
 
 _POLL_SECONDS = 0.05
 # The store refuses a value over 8 MB.
@@ -39,7 +41,12 @@ def ranks_on_this_machine() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def once_for_all_ranks(name: str, compute: Callable[[], str]) -> str:
+def once_for_all_ranks(
+    name: str,
+    compute: Callable[[], Answer],
+    dump: Callable[[Answer], str],
+    load: Callable[[str], Answer],
+) -> Answer:
     """The first rank to ask computes; the others wait for its answer."""
     store = _store()
     if store is None:
@@ -50,7 +57,7 @@ def once_for_all_ranks(name: str, compute: Callable[[], str]) -> str:
             while not store.check([key]):
                 time.sleep(_POLL_SECONDS)
             if (chunks := store.get(key)) != _FAILED:
-                return b"".join(store.get(f"{key}/{n}") for n in range(int(chunks))).decode()
+                return load(b"".join(store.get(f"{key}/{n}") for n in range(int(chunks))).decode())
             store = None
     except RuntimeError:  # The rank that held the store has ended.
         store = None
@@ -58,12 +65,13 @@ def once_for_all_ranks(name: str, compute: Callable[[], str]) -> str:
         return compute()
     try:
         answer = compute()
+        text = dump(answer)
     except BaseException:
         store.set(key, _FAILED)
         raise
-    starts = range(0, len(answer), _CHUNK)
+    starts = range(0, len(text), _CHUNK)
     for number, start in enumerate(starts):
-        store.set(f"{key}/{number}", answer[start : start + _CHUNK])
+        store.set(f"{key}/{number}", text[start : start + _CHUNK])
     store.set(key, str(len(starts)))
     return answer
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -12,16 +12,16 @@ import numpy as np
 from headrace._arrays import Array
 from headrace._lazy import cached_property
 from headrace._query.coordinates import Coordinates, WindowMask
-from headrace._query.evaluate import Values, evaluate
-from headrace._query.evidence import Evidence
-from headrace._query.expression import Expr, junction
-from headrace._query.intervals import UNKNOWN, Interval, bound
-from headrace._reading.grid import Grid
+from headrace._query.intervals import Interval, bound, truth
+from headrace._query.reach import Reach
+from headrace._query.rows import Rows
+from headrace._query.survey import Survey, Wanted
+from headrace._sql.expression import BOOL, Expr, Join, junction
 
 
 @dataclass(frozen=True, eq=False)
 class Test:
-    """An AND or an OR of `parts`, a `mask` from coordinates, or an `expr` with aggregates."""
+    """An AND or an OR of `parts`, a `mask` from coordinates, or any other `expr`."""
 
     expr: Expr
     parts: tuple[Test, ...] = ()
@@ -37,27 +37,44 @@ class Test:
             np.cumsum(table, axis, out=table)
         return table
 
-    def exactly(self, grid: Grid, points: Array, leaf: Callable[[Expr], Values]) -> Array:
+    def exactly(self, rows: Rows) -> Array:
         if self.parts:
             combine = np.logical_and if self.expr.op == "and" else np.logical_or
-            return reduce(combine, (part.exactly(grid, points, leaf) for part in self.parts))
+            return reduce(combine, (part.exactly(rows) for part in self.parts))
         if self.mask is None:
-            return evaluate(self.expr, leaf).is_true
-        at = tuple(points[:, grid.column(dim)] for dim in self.mask.dims)
-        return np.asarray(self.mask.holds[at])
+            return rows.values(self.expr).is_true
+        at = tuple(rows.points.T[rows.coordinates.grid.columns(self.mask.dims)])
+        return np.broadcast_to(self.mask.holds[at], len(rows))
 
 
-def make_test(condition: Expr, coordinates: Coordinates) -> Test:
-    parts = [condition]
-    if condition.op == "and":
-        # "At every position" distributes over AND.
-        parts = list(condition.args)
-    elif condition.op == "or":
-        parts = [part for part in condition.args if part.aggregates]
-        parts += _independent([part for part in condition.args if not part.aggregates])
-    if len(parts) > 1:
-        return Test(condition, tuple(make_test(part, coordinates) for part in parts))
-    return Test(condition, mask=None if condition.aggregates else coordinates.everywhere(condition))
+class Condition:
+    """Some AND terms, and what is worked out once for all boxes."""
+
+    def __init__(self, terms: Sequence[Expr], coordinates: Coordinates) -> None:
+        self.coordinates = coordinates
+        self.test = Test(Expr("and", BOOL, tuple(terms)), tuple(map(self._test, terms)))
+        self._reaches: dict[Join, Reach] = {}
+
+    def reach(self, join: Join) -> Reach:
+        if join not in self._reaches:
+            self._reaches[join] = Reach.of(join, self.coordinates)
+        return self._reaches[join]
+
+    def judge(self, survey: Survey) -> Judgement:
+        return Judgement(self, survey.frontier.lows, survey.frontier.highs, survey.bounds)
+
+    def _test(self, condition: Expr) -> Test:
+        parts = [condition]
+        if condition.op == "and":
+            # "At every position" distributes over AND.
+            parts = list(condition.args)
+        elif condition.op == "or":
+            parts = [part for part in condition.args if not part.is_of_coordinates]
+            parts += _independent([part for part in condition.args if part.is_of_coordinates])
+        if len(parts) > 1:
+            return Test(condition, tuple(map(self._test, parts)))
+        mask = self.coordinates.everywhere(condition) if condition.is_of_coordinates else None
+        return Test(condition, mask=mask)
 
 
 def _independent(alternatives: Sequence[Expr]) -> list[Expr]:
@@ -71,57 +88,64 @@ def _independent(alternatives: Sequence[Expr]) -> list[Expr]:
 
 
 class Judgement:
-    """What some evidence says about every window of some boxes."""
+    """What bounds on their aggregates say about every window of some boxes."""
 
     def __init__(
-        self,
-        grid: Grid,
-        coordinates: Coordinates,
-        lows: Array,
-        highs: Array,
-        evidence: Mapping[str, Evidence],
+        self, condition: Condition, lows: Array, highs: Array, bounds: Callable[[Expr], Interval]
     ) -> None:
-        self._grid, self._coordinates, self._evidence = grid, coordinates, evidence
-        self._lows, self._highs = lows, highs
+        self._condition, self._lows, self._highs, self._bounds = condition, lows, highs, bounds
         self._intervals: dict[Expr, Interval] = {}
         self._verdicts: dict[Test, tuple[Array, Array]] = {}
+
+    @property
+    def of_terms(self) -> list[tuple[Array, Array]]:
+        return [self.verdict(part) for part in self._condition.test.parts]
 
     def verdict(self, test: Test) -> tuple[Array, Array]:
         """Where every window surely passes, and where some window may."""
         if test not in self._verdicts:
-            if test.parts:
-                combine = np.logical_and if test.expr.op == "and" else np.logical_or
-                verdicts = zip(*map(self.verdict, test.parts), strict=True)
-                sure, possible = (reduce(combine, ends) for ends in verdicts)
-            elif test.mask is not None:
+            if test.mask is not None:
                 sure, possible = self._mask_verdict(test, test.mask.dims)
+            elif test.expr.op in ("and", "or"):
+                combine = np.logical_and if test.expr.op == "and" else np.logical_or
+                verdicts = [self.verdict(part) for part in test.parts]
+                sure, possible = (
+                    reduce(combine, (found[end] for found in verdicts), np.array(combine.identity))
+                    for end in (0, 1)
+                )
             else:
-                found = bound(test.expr, self.interval)
+                found = self.interval(test.expr)
                 sure, possible = found.is_true, found.may_be_true
             shape = (len(self._lows),)
             self._verdicts[test] = np.broadcast_to(sure, shape), np.broadcast_to(possible, shape)
         return self._verdicts[test]
 
     def interval(self, expr: Expr) -> Interval:
+        return bound(expr, self._leaf).spread(len(self._lows))
+
+    def worth_a_look(self, survey: Survey) -> Wanted:
+        """The pieces whose cells could still change a verdict."""
+        wanted: Wanted = {}
+        for expr, boxes in self._open_leaves(self._condition.test, np.ones(len(self._lows), bool)):
+            for aggregate in expr.aggregates:
+                pieces = survey.improvable(aggregate, boxes)
+                if aggregate.value[0] in ("min", "max"):
+                    pieces[pieces] = self._could_tip(
+                        expr, aggregate, survey, np.flatnonzero(pieces)
+                    )
+                wanted[aggregate] = pieces | wanted.get(aggregate, False)
+        return wanted
+
+    def _leaf(self, expr: Expr) -> Interval:
         if expr not in self._intervals:
             if expr.op == "aggregate":
-                function, variable = expr.value
-                self._intervals[expr] = self._evidence[variable].bounds(function)
+                found = self._bounds(expr)
+            elif expr.op == "exists":
+                found = truth(*self._condition.reach(expr.value).verdict(self._lows, self._highs))
             else:
-                self._intervals[expr] = self._coordinate_interval(expr)
+                found = self._condition.coordinates.over_windows(expr, self._lows, self._highs)
+            self._intervals[expr] = found
         return self._intervals[expr]
-
-    def worth_a_look(self, test: Test) -> dict[str, Array]:
-        """For each variable, the pairs whose cells could still change a verdict."""
-        wanted = {name: np.zeros(len(found.owner), bool) for name, found in self._evidence.items()}
-        for expr, open_boxes in self._open_leaves(test, np.ones(len(self._lows), bool)):
-            for function, variable in expr.aggregates:
-                evidence = self._evidence[variable]
-                pairs = np.flatnonzero(open_boxes[evidence.owner] & evidence.improvable(function))
-                if function in ("min", "max"):
-                    pairs = pairs[self._could_tip(expr, function, variable, pairs)]
-                wanted[variable][pairs] = True
-        return wanted
 
     def _open_leaves(self, test: Test, open_above: Array) -> Iterator[tuple[Expr, Array]]:
         sure, possible = self.verdict(test)
@@ -132,25 +156,25 @@ class Judgement:
             for part in test.parts:
                 yield from self._open_leaves(part, open_here)
 
-    def _could_tip(self, expr: Expr, function: str, variable: str, pairs: Array) -> Array:
-        """Whether the leaf stays open if the extreme goes no further than each pair can take it."""
-        evidence = self._evidence[variable]
-        boxes, reach = evidence.owner[pairs], evidence.reach(function)[pairs]
+    def _could_tip(self, expr: Expr, extreme: Expr, survey: Survey, pieces: Array) -> Array:
+        """Whether the leaf stays open if the extreme goes only as far as each piece takes it."""
+        evidence, is_max = survey.evidence(extreme), extreme.value[0] == "max"
+        boxes, reach = evidence.owner[pieces], evidence.reach(extreme.value[0])[pieces]
 
         def narrowed(leaf: Expr) -> Interval:
-            found = self.interval(leaf).take(boxes)
-            if leaf.op != "aggregate" or leaf.value != (function, variable):
+            found = self._leaf(leaf).take(boxes)
+            if leaf != extreme:
                 return found
-            if function == "max":
+            if is_max:
                 return found._replace(high=np.maximum(found.low, reach))
             return found._replace(low=np.minimum(found.high, reach))
 
-        outcome, extreme = bound(expr, narrowed), evidence.bounds(function).take(boxes)
-        extends = reach > extreme.low if function == "max" else reach < extreme.high
-        return np.asarray(outcome.may_be_true & ~outcome.is_true & (extends | extreme.may_be_null))
+        outcome, so_far = bound(expr, narrowed), self._leaf(extreme).take(boxes)
+        extends = reach > so_far.low if is_max else reach < so_far.high
+        return np.asarray(outcome.may_be_true & ~outcome.is_true & (extends | so_far.may_be_null))
 
     def _mask_verdict(self, test: Test, dims: tuple[str, ...]) -> tuple[Array, Array]:
-        columns = [self._grid.column(dim) for dim in dims]
+        columns = self._condition.coordinates.grid.columns(dims)
         ends = self._highs[:, columns], self._lows[:, columns]
         passing = sum(
             (-1) ** sum(corner)
@@ -158,12 +182,3 @@ class Judgement:
             for corner in itertools.product((0, 1), repeat=len(dims))
         )
         return passing == (ends[0] - ends[1]).prod(axis=1), np.asarray(passing > 0)
-
-    def _coordinate_interval(self, expr: Expr) -> Interval:
-        exact = evaluate(expr, lambda leaf: self._coordinates.extreme(leaf, self._lows))
-        found = Interval.around(exact)
-        if expr.is_constant:
-            return found
-        columns = [self._grid.column(dim) for dim in expr.dims]
-        one_value = ((self._highs - self._lows)[:, columns] == 1).all(axis=1)
-        return Interval(*(np.where(one_value, *pair) for pair in zip(found, UNKNOWN, strict=True)))

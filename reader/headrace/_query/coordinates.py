@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from headrace._arrays import Array
+from headrace._arrays import Array, reduce_ranges, sliding
 from headrace._errors import QueryError
 from headrace._format.manifest import Manifest
-from headrace._query.evaluate import Values, evaluate
-from headrace._query.expression import Expr
+from headrace._query.intervals import UNKNOWN, Interval
 from headrace._reading.grid import Axis, Grid
+from headrace._sql.evaluate import Values, evaluate
+from headrace._sql.expression import BOOL, Expr
 
-MOST_POSITIONS = 1 << 28
+MOST_POSITIONS = 1 << 32
+MOST_IN_TABLE = 1 << 28
+
+_POSITIONS_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,88 +32,146 @@ class WindowMask:
 
 class Coordinates:
     def __init__(self, manifest: Manifest, grid: Grid) -> None:
-        self._manifest, self._grid = manifest, grid
+        self.manifest, self.grid = manifest, grid
         self._extremes: dict[Expr, Values] = {}
+        self._along: dict[Expr, Interval] = {}
 
     def at(self, expr: Expr, positions: Array) -> Values:
         """An expression of one dimension's bare coordinates."""
-        found = evaluate(expr, lambda leaf: self._labels(leaf, positions))
-        return Values(*np.broadcast_arrays(found.data, found.null, positions)[:2])
+        return evaluate(expr, lambda leaf: self._labels(leaf, positions)).spread(positions.shape)
 
     def extreme(self, expr: Expr, points: Array) -> Values:
-        (dim,) = expr.extreme_dims
-        return self._extreme_at(expr, points[:, self._grid.column(dim)])
+        return self._table(expr).take(tuple(points.T[self.grid.columns(self._dims(expr))]))  # type: ignore[arg-type]
 
     def everywhere(self, condition: Expr) -> WindowMask:
         """Test a condition at every position of every window."""
-        axes = {dim: axis for dim, axis in self._grid.axes.items() if dim in condition.dims}
-        lengths = [_sample_count(condition, dim, axis) for dim, axis in axes.items()]
-        if math.prod(lengths) > MOST_POSITIONS:
-            raise QueryError(
-                f"`{condition.sql}` would be tested at {math.prod(lengths):,} combinations of "
-                f"{', '.join(axes)}; the limit is {MOST_POSITIONS:,}. Split it into conditions "
-                "on fewer dimensions, or use min() and max() of the coordinates."
-            )
+        is_true = Expr("true", BOOL, (condition,), sql=condition.sql)
+        return WindowMask(self._dims(condition), self._reduced("min", is_true).data)
 
-        def leaf(expr: Expr) -> Values:
-            (dim,) = expr.dims
-            axis, windows = axes[dim], np.arange(axes[dim].count)
-            shape = [-1 if other == dim else 1 for other in axes]
-            if expr.op == "extreme":
-                repeats = axis.window if dim in condition.bare_dims else 1
-                return self._extreme_at(expr, windows.repeat(repeats).reshape(shape))
-            if dim in condition.extreme_dims:
-                return self._labels(expr, axis.positions(windows).reshape(shape))
-            return self._labels(expr, axis.to_positions(np.arange(_span(axis))).reshape(shape))
+    def over_windows(self, expr: Expr, lows: Array, highs: Array) -> Interval:
+        """Bounds on a scalar within boxes of windows."""
+        if len(expr.dims) == 1:
+            (column,) = self.grid.columns(expr.dims)
+            return self._over(expr, lows[:, column], highs[:, column])
+        found = Interval.around(evaluate(expr, partial(self.extreme, points=lows)))
+        one_value = ((highs - lows)[:, self.grid.columns(expr.dims)] == 1).all(axis=1)
+        return Interval(*(np.where(one_value, *pair) for pair in zip(found, UNKNOWN, strict=True)))
 
-        holds = np.broadcast_to(evaluate(condition, leaf).is_true, lengths)
-        for number, (dim, axis) in enumerate(axes.items()):
-            if dim in condition.bare_dims:
-                windows = np.arange(axis.count)
-                apart = dim in condition.extreme_dims
-                starts = windows * axis.window if apart else axis.starts(windows)
-                along_first = np.moveaxis(holds, number, 0)
-                holds = np.moveaxis(
-                    _sliding(np.minimum, along_first, starts, axis.window), 0, number
-                )
-        return WindowMask(tuple(axes), holds)
+    def over_cells(self, expr: Expr, dims: tuple[str, ...], lows: Array, highs: Array) -> Interval:
+        """Bounds on an expression of bare coordinates within boxes of cells."""
+        if len(expr.dims) > 1:
+            return UNKNOWN
+        (column,) = map(dims.index, expr.dims)
+        return self._over(expr, lows[:, column], highs[:, column])
+
+    def _over(self, expr: Expr, starts: Array, stops: Array) -> Interval:
+        if expr not in self._along:
+            axis = self.grid.axes[next(iter(expr.dims))]
+            if expr.bare_dims:
+                values = self.at(expr, axis.to_positions(np.arange(_span(axis))))
+            else:
+                values = evaluate(expr, self._table).spread(axis.count)
+            low, high, null, _ = np.broadcast_arrays(*Interval.around(values))
+            ends = np.where(null, np.inf, low), np.where(null, -np.inf, high)
+            self._along[expr] = Interval(*ends, null, null)
+        pairs = zip((np.minimum, np.maximum) * 2, self._along[expr], strict=True)
+        low, high, all_null, any_null = (reduce_ranges(*pair, starts, stops) for pair in pairs)
+        return Interval(low, high, any_null, all_null)
+
+    def _dims(self, expr: Expr) -> tuple[str, ...]:
+        return tuple(dim for dim in self.grid.axes if dim in expr.dims)
 
     def _labels(self, leaf: Expr, positions: Array) -> Values:
-        stored = self._manifest.coordinates.get(leaf.value[0])
+        stored = self.manifest.coordinates.get(leaf.value[0])
         return Values.of(positions if stored is None else stored.values[positions])
 
-    def _extreme_at(self, expr: Expr, windows: Array) -> Values:
-        if expr not in self._extremes:
-            (dim,) = expr.extreme_dims
-            axis = self._grid.axes[dim]
-            data, null = self.at(expr.args[0], axis.to_positions(np.arange(_span(axis))))
-            starts = axis.starts(np.arange(axis.count))
-            if null.any() and not null.all():
-                harmless = data[~null].max() if expr.value == "min" else data[~null].min()
-                data = np.where(null, harmless, data)
-            how = np.minimum if expr.value == "min" else np.maximum
-            self._extremes[expr] = Values(
-                _sliding(how, data, starts, axis.window),
-                _sliding(np.minimum, null, starts, axis.window),
+    def _table(self, extreme: Expr) -> Values:
+        if extreme not in self._extremes:
+            self._extremes[extreme] = self._reduced(extreme.value, extreme.args[0])
+        return self._extremes[extreme]
+
+    def _reduced(self, function: str, expr: Expr) -> Values:
+        """The least or greatest value in each window, in a table over the value's dimensions."""
+        axes = {dim: self.grid.axes[dim] for dim in self._dims(expr)}
+        samples = {dim: _Samples.of(expr, dim, axis) for dim, axis in axes.items()}
+        lengths = [len(found.cells) for found in samples.values()]
+        kept = math.prod([*lengths[:1], *(axis.count for axis in list(axes.values())[1:])])
+        if math.prod(lengths) > MOST_POSITIONS or kept > MOST_IN_TABLE:
+            raise QueryError(
+                f"`{expr.sql}` would be tested at {math.prod(lengths):,} combinations of "
+                f"{', '.join(axes)}, which is past the limit. Split it into conditions on fewer "
+                "dimensions, use min() and max() of the coordinates, or a larger stride."
             )
-        found = self._extremes[expr]
-        return Values(found.data[windows], found.null[windows])
+        if not axes:
+            return evaluate(expr, self._table)
+        first, *others = samples.values()
+
+        def band(rows: slice) -> Values:
+            def placed(dim: str, values: Array) -> Array:
+                own = values[rows] if samples[dim] is first else values
+                return own.reshape([-1 if other == dim else 1 for other in axes])
+
+            def leaf(expr: Expr) -> Values:
+                if expr.op == "extreme":
+                    at = tuple(placed(dim, samples[dim].windows) for dim in self._dims(expr))
+                    return self._table(expr).take(at)  # type: ignore[arg-type]
+                dim = expr.value[1]
+                return self._labels(expr, axes[dim].to_positions(placed(dim, samples[dim].cells)))
+
+            found = evaluate(expr, leaf).spread([len(first.cells[rows]), *lengths[1:]])
+            found = without_nulls(function, found)
+            for number, along in enumerate(others, 1):
+                found = along.reduce(function, found, number)
+            return found
+
+        height = max(_POSITIONS_AT_ONCE // math.prod(lengths[1:]), 1)
+        bands = [band(slice(top, top + height)) for top in range(0, lengths[0], height)]
+        return first.reduce(function, Values.joined(bands), 0)
+
+
+@dataclass(frozen=True, eq=False)
+class _Samples:
+    """The cells along one axis at which an expression is worked out, and their windows."""
+
+    cells: Array
+    windows: Array
+    # Each window has `length` samples, `step` apart, from its place in `starts`.
+    starts: Array
+    length: int
+    step: int = 1
+
+    @staticmethod
+    def of(expr: Expr, dim: str, axis: Axis) -> _Samples:
+        windows = np.arange(axis.count)
+        starts = axis.starts(windows)
+        if dim not in expr.extreme_dims:
+            return _Samples(np.arange(_span(axis)), windows, starts, axis.window, axis.step)
+        # Overlapping windows cannot share a cell's value.
+        length = axis.window if dim in expr.bare_dims else 1
+        cells = (starts[:, None] + np.arange(length) * axis.step).ravel()
+        return _Samples(cells, windows.repeat(length), windows * length, length)
+
+    def reduce(self, function: str, values: Values, axis: int) -> Values:
+        stretches = self.starts, self.length, self.step
+        data = sliding(
+            np.minimum if function == "min" else np.maximum, values.data, axis, *stretches
+        )
+        if not values.null.any():
+            return Values(data, np.zeros(data.shape, bool))
+        return Values(data, sliding(np.minimum, values.null, axis, *stretches))
+
+
+def without_nulls(function: str, values: Values) -> Values:
+    """With data under each NULL that cannot win a "min" or a "max"."""
+    if not values.null.any():
+        return values
+    kind = values.data.dtype.kind
+    ends = (False, True) if kind == "b" else (-np.inf, np.inf)
+    if kind in "iu":
+        ends = np.iinfo(values.data.dtype).min, np.iinfo(values.data.dtype).max
+    loser = np.array(ends[function == "min"], values.data.dtype)
+    return Values(np.where(values.null, loser, values.data), values.null)
 
 
 def _span(axis: Axis) -> int:
-    return axis.offset + (axis.candidates - 1) * axis.stride + axis.window
-
-
-def _sample_count(condition: Expr, dim: str, axis: Axis) -> int:
-    if dim not in condition.extreme_dims:
-        return _span(axis)
-    return axis.count * (axis.window if dim in condition.bare_dims else 1)
-
-
-def _sliding(how: np.ufunc, values: Array, starts: Array, length: int) -> Array:
-    """The least or greatest of each stretch along the first axis, in log(length) passes."""
-    reach = 1
-    while 2 * reach <= length:
-        values = how(values[:-reach], values[reach:])
-        reach *= 2
-    return np.asarray(how(values[starts], values[starts + length - reach]))
+    return axis.last_start + axis.extent

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -41,7 +42,12 @@ class Coverage:
         entire = touched & uncut & (selected == (highs - lows).prod(axis=1))
         for number, dim in enumerate(self.variable.dims):
             cells = cell_lows[:, number], cell_highs[:, number]
-            entire &= _spanned(self.lookup.grid.axes[dim], *cells)
+            axis = self.lookup.grid.axes[dim]
+            # Windows with a step may all pass over a node.
+            touched &= (
+                cells[0] + (axis.offset - cells[0]) % math.gcd(axis.step, axis.stride) < cells[1]
+            )
+            entire &= _spanned(axis, *cells)
             if dim == flat_along:
                 entire &= cells[1] - cells[0] == 1
         final = touched & (entire | (found.nodes["level"] == BLOCK_LEVEL))
@@ -62,17 +68,25 @@ class Coverage:
         columns = [grid.column(dim) for dim in self.variable.dims]
         others = [column for column in range(len(grid.axes)) if column not in columns]
         chosen = chosen.reshape((highs - lows)[0]).transpose(others + columns)
-        mask = chosen.any(axis=tuple(range(len(others))))
+        mask = np.asarray(chosen.any(axis=tuple(range(len(others)))))
         for number, (dim, column) in enumerate(zip(self.variable.dims, columns, strict=True)):
             cells = np.arange(*(end[node, number] for end in found.node_cells))
-            padding = [(int(axis == number), 0) for axis in range(len(columns))]
-            before = np.pad(mask.cumsum(number, np.int32), padding)
-            first, last = (
-                np.clip(end, lows[0, column], highs[0, column]) - lows[0, column]
-                for end in grid.axes[dim].overlapping(cells, cells + 1)
-            )
-            mask = before.take(last, number) > before.take(first, number)
+            mask = _covering(grid.axes[dim], mask, number, lows[0, column], cells)
         return np.asarray(mask)
+
+
+def _covering(axis: Axis, chosen: Array, along: int, first_window: int, cells: Array) -> Array:
+    """From which windows are chosen along one axis of an array, to which cells they cover."""
+    count = chosen.shape[along]
+    if axis.step > 1:
+        distances = cells - axis.starts(first_window + np.arange(count))[:, None]
+        covers = (distances >= 0) & (distances < axis.extent) & (distances % axis.step == 0)
+        return np.moveaxis(np.tensordot(chosen, covers, (along, 0)), -1, along)
+    before = np.insert(chosen.cumsum(along, np.int32), 0, 0, along)
+    first, last = (
+        np.clip(end - first_window, 0, count) for end in axis.overlapping(cells, cells + 1)
+    )
+    return np.asarray(before.take(last, along) > before.take(first, along))
 
 
 def _alone(like: Overlaps, nodes: Array) -> Overlaps:
@@ -81,11 +95,13 @@ def _alone(like: Overlaps, nodes: Array) -> Overlaps:
 
 def _spanned(axis: Axis, lows: Array, highs: Array) -> Array:
     """Whether the axis's windows leave no hole in each range of cells."""
+    if axis.step > 1:
+        return np.zeros(len(lows), bool)
     first, last = axis.overlapping(lows, highs)
     first = np.minimum(first, axis.count - 1)
     last = np.maximum(last - 1, first)
     spans = (axis.starts(first) <= lows) & (axis.starts(last) + axis.window >= highs)
     if axis.allowed is None:
         return np.asarray(spans & ((axis.stride <= axis.window) | (first == last)))
-    holes_before = offsets(np.diff(axis.allowed) * axis.stride > axis.window)
+    holes_before = offsets(np.diff(axis.starts(np.arange(axis.count))) > axis.window)
     return np.asarray(spans & (holes_before[first] == holes_before[last]))

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from headrace._format.schema import BLOCK_LEVEL, SEGMENT_LEVEL
+from headrace._index.detail import TILE_LEVEL
+from headrace._progress import progress
+from headrace._query.condition import Condition
 from headrace._query.coverage import Coverage
 from headrace._query.layout import Layout
-from headrace._query.planner import AT_ROOT, BY_COORDINATES, BY_READING, Report
-from headrace._query.runs import Runs
-from headrace._reading.overlaps import Lookup
+from headrace._query.plan import Plan
+from headrace._query.planner import Estimator
+from headrace._query.report import AT_ROOT, BY_COORDINATES, BY_LIMIT, BY_READING, Report
 from headrace._units import format_bytes
 
 _LEVEL_NAMES = {
@@ -15,53 +18,86 @@ _LEVEL_NAMES = {
     AT_ROOT: "root",
     SEGMENT_LEVEL: "segments",
     BLOCK_LEVEL: "blocks",
+    TILE_LEVEL: "tiles",
     BY_READING: "read to decide",
+    BY_LIMIT: "LIMIT",
 }
 
 
-def explain(
-    lookup: Lookup, layout: Layout, report: Report, windows: Runs, variables: list[str]
-) -> str:
+def explain(plan: Plan) -> str:
+    layout, report = plan.layout, plan.outcome.report
+    blocks = size = stored = 0
+    with plan.lookup() as lookup:
+        for variable in plan.fetched_variables:
+            stored += int(lookup.index.root(lookup.fetcher, variable)["bytes"][0])
+            for found, _ in Coverage(lookup, plan.windows, variable).walk():
+                blocks += int(found.nodes["blocks"].sum())
+                size += int(found.nodes["bytes"].sum())
+    lines = [
+        f"Selected {len(plan.windows):,} of {_windows(layout)}",
+        *_tallies(layout, report, with_reading=True),
+        *(f"After {step}: {count:,} rows" for step, count in report.steps),
+        f"Read to decide: {format_bytes(report.block_bytes)} of blocks",
+        f"To fetch: {format_bytes(size)} in {blocks:,} blocks, of {format_bytes(stored)} stored",
+    ]
+    return "\n".join(lines if len(plan.rows) else [*lines, why_empty(plan)])
+
+
+def estimate(plan: Plan) -> str:
+    """From the index alone."""
+    layout, query = plan.layout, plan.query
+    with plan.lookup() as lookup, progress("Estimating", layout.grid.count) as advance:
+        estimator = Estimator(lookup, Condition(layout.terms, plan.coordinates), advance)
+        sure = len(estimator.decide(*plan.whole_grid)) if layout.grid.count else 0
+    sizes, most = estimator.block_sizes, sure + estimator.open_windows
+    lines = [
+        f"The condition selects {sure:,}{f' to {most:,}' * (most > sure)} of {_windows(layout)}",
+        *_tallies(layout, estimator.report, with_reading=False),
+        f"To read to decide: {estimator.open_windows:,} windows, about "
+        f"{format_bytes(sizes.sum())} in {len(sizes):,} blocks",
+    ]
+    if query.joins or query.order or query.limit is not None:
+        lines.append("Joins and ORDER BY may read more than this, and LIMIT less.")
+    return "\n".join(lines)
+
+
+def _windows(layout: Layout) -> str:
     shape = ", ".join(f"{dim}={axis.window}" for dim, axis in layout.grid.axes.items())
-    tallies = {level: [skipped, accepted] for level, skipped, accepted in report.levels}
+    return f"{layout.candidates:,} windows ({shape})"
+
+
+def _tallies(layout: Layout, report: Report, with_reading: bool) -> list[str]:
+    tallies = {
+        level: [skipped, accepted]
+        for level, skipped, accepted in report.levels
+        if skipped or accepted
+    }
     if by_coordinates := sum(layout.ruled_out.values()):
         tallies.setdefault(BY_COORDINATES, [0, 0])[0] += by_coordinates
-    tallies.setdefault(BY_READING, [0, 0])
+    if with_reading:
+        tallies.setdefault(BY_READING, [0, 0])
     rows = [("decided by", "skipped", "accepted")]
     if layout.over_gaps:
         rows.append(("gaps in time", f"{layout.over_gaps:,}", "0"))
     for level, (skipped, accepted) in sorted(tallies.items(), reverse=True):
         rows.append((_LEVEL_NAMES.get(level, f"level {level}"), f"{skipped:,}", f"{accepted:,}"))
     width = max(len(cell) for row in rows for cell in row[1:])
-
-    blocks = size = stored = 0
-    for name in variables:
-        variable = lookup.index.manifest.variables[name]
-        stored += int(lookup.index.root(lookup.fetcher, variable)["bytes"][0])
-        for found, _ in Coverage(lookup, windows, variable).walk():
-            blocks += int(found.nodes["blocks"].sum())
-            size += int(found.nodes["bytes"].sum())
-    lines = [
-        f"Selected {len(windows):,} of {layout.candidates:,} windows ({shape})",
-        "",
-        *(
-            f"  {name:<16}{skipped:>{width}}  {accepted:>{width}}"
-            for name, skipped, accepted in rows
-        ),
-        "",
-        f"Read to decide: {format_bytes(report.block_bytes)} of blocks",
-        f"To fetch: {format_bytes(size)} in {blocks:,} blocks, of {format_bytes(stored)} stored",
-    ]
-    if not len(windows):
-        lines.append(why_empty(layout, report))
-    return "\n".join(lines)
+    return ["", *(f"  {name:<16}{no:>{width}}  {yes:>{width}}" for name, no, yes in rows), ""]
 
 
-def why_empty(layout: Layout, report: Report) -> str:
+def why_empty(plan: Plan) -> str:
+    layout, report = plan.layout, plan.outcome.report
+    for step, count in report.steps:
+        if not count:
+            return f"No row is left after {step}."
     causes = {f"`{sql}`": count for sql, count in layout.ruled_out.items()}
     for term, count in zip(layout.terms, report.ruled_out, strict=True):
         causes[f"`{term.sql}`"] = causes.get(f"`{term.sql}`", 0) + count
     causes = {"missing time steps (see gaps='allow')": layout.over_gaps, **causes}
+    # A search does not note which term ruled a window out.
+    unsearched = sum(skipped for level, skipped, _ in report.levels if level == BY_LIMIT)
+    rest = " AND ".join(term.sql for term in layout.terms) if plan.query.limit else "LIMIT 0"
+    causes[f"`{rest}`"] = causes.get(f"`{rest}`", 0) + unsearched
     *earlier, (last, count) = [cause for cause in causes.items() if cause[1]]
     if not earlier:
         return f"No window matches: {last} ruled out all {count:,}."

@@ -16,11 +16,12 @@ from headrace._arrays import (
     weighted_slices,
 )
 from headrace._format.schema import BLOCK_LEVEL
-from headrace._query.evidence import Evidence
+from headrace._index.detail import TILE_LEVEL
 from headrace._reading.overlaps import Lookup, Overlaps
 
-_PAIRS_TO_OPEN_AT_ONCE = 1 << 13
-_PAIRS_OF_SINGLES = 1 << 18
+_PAIRS_TO_OPEN_AT_ONCE = 1 << 14
+_BOXES_FROM_ONE = 8
+_PAIRS_AT_ONCE = 1 << 17
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,10 +46,9 @@ class Frontier:
     def window_counts(self) -> Array:
         return np.asarray((self.highs - self.lows).prod(axis=1))
 
-    def evidence(self) -> dict[str, Evidence]:
-        return {
-            name: Evidence.of(found, self.lows, self.highs) for name, found in self.overlaps.items()
-        }
+    @property
+    def is_of_singles(self) -> bool:
+        return bool(np.all(self.highs - self.lows == 1))
 
     def boxes(self, chosen: Array) -> Frontier:
         overlaps = {name: found.regions(chosen) for name, found in self.overlaps.items()}
@@ -61,37 +61,62 @@ class Frontier:
             found[self.overlaps[name].owner[mask]] = True
         return found
 
-    def coarse(self, masks: dict[str, Array]) -> dict[str, Array]:
-        """Those of these pairs whose node has children."""
-        return {
-            name: mask & (self.overlaps[name].field("level") > BLOCK_LEVEL)
-            for name, mask in masks.items()
-        }
+    def openable(self, masks: dict[str, Array]) -> dict[str, Array]:
+        """Those of these pairs whose node has children or tiles."""
+        found = {}
+        for name, mask in masks.items():
+            overlaps = self.overlaps[name]
+            finest = TILE_LEVEL if overlaps.variable.tile else BLOCK_LEVEL
+            found[name] = mask & (overlaps.field("level") > finest)
+        return found
 
     def descend(self, opened: dict[str, Array]) -> Iterator[Frontier]:
         """The boxes that own opened pairs, one level down and split at the new nodes' edges."""
         owning = np.flatnonzero(self.any_pair(opened))
-        for chunk in weighted_slices(self._pair_counts()[owning], _PAIRS_TO_OPEN_AT_ONCE):
+        weights = self._pair_counts() * np.minimum(self.window_counts, _BOXES_FROM_ONE)
+        for chunk in weighted_slices(weights[owning], _PAIRS_TO_OPEN_AT_ONCE):
             chosen = np.zeros(len(self), bool)
             chosen[owning[chunk]] = True
             part = self.boxes(chosen)
             overlaps = dict(part.overlaps)
             for name, found in part.overlaps.items():
-                mask = opened[name][chosen[self.overlaps[name].owner]]
-                if mask.any():
+                if name not in opened:
+                    continue
+                if (mask := opened[name][chosen[self.overlaps[name].owner]]).any():
                     cells = self.lookup.grid.extent(part.lows, part.highs, found.variable.dims)
                     overlaps[name] = found.descend(mask, *cells)
-            yield replace(part, overlaps=overlaps)._split()
+            part = replace(part, overlaps=overlaps)
+            if not part.is_of_singles:
+                part = part._split()
+            for some in weighted_slices(part._pair_counts(), 2 * _PAIRS_AT_ONCE):
+                is_all = some == slice(0, len(part))
+                box = np.arange(some.start, some.stop)
+                yield part if is_all else part._parts(box, part.lows[some], part.highs[some])
 
     def singles(self) -> Iterator[Frontier]:
         """The same windows, each in a box of its own."""
-        limit = max(_PAIRS_OF_SINGLES // int(self._pair_counts().max(initial=1)), 1)
+        limit = max(_PAIRS_AT_ONCE // int(self._pair_counts().max(initial=1)), 1)
         for box, points in points_of_boxes(self.lows, self.highs, limit):
-            overlaps = {}
-            for name, found in self.overlaps.items():
-                owner, pair = expand_ranges(*np.searchsorted(found.owner, [box, box + 1]))
-                overlaps[name] = replace(found.pairs(pair), owner=owner)
-            yield Frontier(self.lookup, points, points + 1, overlaps)
+            yield self._parts(box, points, points + 1)
+
+    def halves(self) -> Iterator[Frontier]:
+        """The same windows, with each box halved along every axis that has several."""
+        sides = np.minimum(self.highs - self.lows, 2)
+        limit = max(_PAIRS_AT_ONCE // int(self._pair_counts().max(initial=1)), 1)
+        for box, corners in points_of_boxes(np.zeros_like(sides), sides, limit):
+            lows, highs = self.lows[box], self.highs[box]
+            middles = (lows + highs + 1) // 2
+            yield self._parts(
+                box, np.where(corners, middles, lows), np.where(corners, highs, middles)
+            )
+
+    def _parts(self, box: Array, lows: Array, highs: Array) -> Frontier:
+        """New boxes, each within one of the present ones."""
+        overlaps = {}
+        for name, found in self.overlaps.items():
+            owner, pair = expand_ranges(*np.searchsorted(found.owner, [box, box + 1]))
+            overlaps[name] = replace(found.pairs(pair), owner=owner)
+        return Frontier(self.lookup, lows, highs, overlaps)
 
     def _pair_counts(self) -> Array:
         counts = np.zeros(len(self), np.int64)

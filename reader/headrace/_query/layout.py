@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from headrace._arrays import Array, offsets
-from headrace._errors import QueryError, suggest
+from headrace._errors import QueryError, resolve, suggest
 from headrace._format import times
 from headrace._format.manifest import Manifest
-from headrace._query.bind import resolve
 from headrace._query.coordinates import Coordinates
-from headrace._query.expression import Expr, Query
 from headrace._reading.grid import Axis, Grid
+from headrace._sql.expression import Expr, Query
 from headrace._units import whole_number
 
 MOST_WINDOWS = 2**60
@@ -33,42 +33,98 @@ class Layout:
     ruled_out: dict[str, int]
 
 
-def lengths_by_dimension(given: Any, manifest: Manifest, argument: str) -> dict[str, int]:
-    if not isinstance(given or {}, Mapping):
+@dataclass(frozen=True)
+class Windowing:
+    """How windows lie, by dimension, as JSON can hold it."""
+
+    window: dict[str, int]
+    stride: dict[str, int]
+    step: dict[str, int]
+    offset: dict[str, int]
+    edges: dict[str, str]
+    gaps: str
+
+    @staticmethod
+    def parse(manifest: Manifest, window: Any, given: Mapping[str, Any]) -> Windowing:
+        lengths = {
+            argument: {
+                dim: whole_number(n, f"{argument}[{dim!r}]", least=least, error=QueryError)
+                for dim, n in _by_dimension({**given, "window": window}, argument, manifest)
+            }
+            for argument, least in {"window": 1, "stride": 1, "step": 1, "offset": 0}.items()
+        }
+        edges, gaps = given.get("edges", "drop"), given.get("gaps", "skip")
+        if not isinstance(edges, Mapping):
+            _check_choice("edges", edges, ("drop", "shift"))
+            edges = dict.fromkeys(lengths["window"], edges)
+        edges = dict(_by_dimension({"edges": edges}, "edges", manifest))
+        for edge in edges.values():
+            _check_choice("edges", edge, ("drop", "shift"))
+        _check_choice("gaps", gaps, ("skip", "allow"))
+        for argument, dims in {"stride": lengths["stride"], "edges": edges}.items():
+            for dim in dims.keys() - lengths["window"].keys():
+                raise QueryError(f"`{argument}` names {dim!r}, which `window` does not.")
+        return Windowing(**lengths, edges=edges, gaps=gaps)
+
+    def axis(self, dim: str, size: int) -> Axis:
+        step, offset = min(self.step.get(dim, 1), size), self.offset.get(dim, 0)
+        if offset >= size:
+            raise QueryError(f"`offset` is {offset} in {dim!r}, which has only {size} steps.")
+        if dim not in self.window:
+            kept = np.arange(offset, size, step) if offset or step > 1 else None
+            return Axis(size if kept is None else len(kept), kept=kept)
+        window = self.window[dim]
+        stride = min(self.stride.get(dim, window * step), size)
+        room = size - offset - (window - 1) * step - 1
+        if room < 0:
+            raise QueryError(
+                f"The window takes {size - room} steps of {dim!r}, which has only {size}. "
+                "Make the window smaller."
+            )
+        # A shifted window keeps to the positions that the others use.
+        room -= room % math.gcd(step, stride)
+        shifted = offset + room if self.edges.get(dim) == "shift" and room % stride else None
+        count = room // stride + 1 + (shifted is not None)
+        step = step if window > 1 else 1
+        return Axis(window, stride, count, offset, windowed=True, step=step, shifted=shifted)
+
+
+def _check_choice(argument: str, given: Any, choices: tuple[str, str]) -> None:
+    if not isinstance(given, str) or given not in choices:
+        raise QueryError(f"`{argument}` is {choices[0]!r} or {choices[1]!r}, not {given!r}.")
+
+
+def _by_dimension(
+    arguments: Mapping[str, Any], argument: str, manifest: Manifest
+) -> Iterator[tuple[str, Any]]:
+    given = arguments.get(argument) or {}
+    if not isinstance(given, Mapping):
         raise QueryError(f"`{argument}` maps dimensions to lengths, as in {{'time': 4}}.")
-    lengths = {}
-    for name, length in (given or {}).items():
+    for name, value in given.items():
         dim = resolve(str(name), manifest.sizes)
         if dim is None:
             raise QueryError(
                 f"`{argument}` names {name!r}, which is not a dimension. "
                 + suggest(str(name), manifest.sizes)
             )
-        lengths[dim] = whole_number(length, f"{argument}[{dim!r}]", least=1, error=QueryError)
-    return lengths
+        yield dim, value
 
 
-def lay_out(
-    manifest: Manifest, query: Query, window: dict[str, int], stride: dict[str, int], gaps: str
-) -> Layout:
-    if gaps not in ("skip", "allow"):
-        raise QueryError(f"`gaps` is 'skip' or 'allow', not {gaps!r}.")
-    for dim in stride.keys() - window.keys():
-        raise QueryError(f"`stride` names {dim!r}, which `window` does not.")
-    grid = Grid({dim: _axis(dim, size, window, stride) for dim, size in manifest.sizes.items()})
+def lay_out(manifest: Manifest, query: Query, windowing: Windowing) -> Layout:
+    grid = Grid({dim: windowing.axis(dim, size) for dim, size in manifest.sizes.items()})
     candidates = grid.count
     if candidates > MOST_WINDOWS:
         raise QueryError(
             f"That makes {candidates:,} windows; the limit is 2^60. Use a larger stride."
         )
-    if gaps == "skip":
+    if windowing.gaps == "skip":
         grid = _without_gaps(manifest, grid)
     over_gaps = candidates - grid.count
 
     def is_cut(term: Expr) -> bool:
-        return not term.extreme_dims and not term.dims & window.keys()
+        return not term.extreme_dims and not term.dims & windowing.window.keys()
 
-    on_one_axis = [term for term in query.terms if len(term.dims) == 1 and not term.aggregates]
+    on_one_axis = [term for term in query.terms if len(term.dims) == 1 and term.is_of_coordinates]
     ruled_out: dict[str, int] = {}
     # Cuts come first, since every other condition sees only the positions that they leave.
     for term in sorted(on_one_axis, key=lambda term: not is_cut(term)):
@@ -81,20 +137,8 @@ def lay_out(
         else:
             grid = _allow(grid, dim, coordinates.everywhere(term).holds)
         ruled_out[term.sql] = ruled_out.get(term.sql, 0) + before - grid.count
-    rest = tuple(term for term in query.terms if len(term.dims) != 1 or term.aggregates)
+    rest = tuple(term for term in query.terms if len(term.dims) != 1 or not term.is_of_coordinates)
     return Layout(grid, rest, candidates, over_gaps, ruled_out)
-
-
-def _axis(dim: str, size: int, window: dict[str, int], stride: dict[str, int]) -> Axis:
-    if dim not in window:
-        return Axis(size)
-    if window[dim] > size:
-        raise QueryError(
-            f"The window takes {window[dim]} steps of {dim!r}, which has only {size}. "
-            "Make the window smaller."
-        )
-    step = min(stride.get(dim, window[dim]), size)
-    return Axis(window[dim], step, (size - window[dim]) // step + 1, windowed=True)
 
 
 def _without_gaps(manifest: Manifest, grid: Grid) -> Grid:
@@ -105,7 +149,7 @@ def _without_gaps(manifest: Manifest, grid: Grid) -> Grid:
             if gaps_before[-1]:
                 starts = axis.starts(np.arange(axis.count))
                 grid = _allow(
-                    grid, dim, gaps_before[starts + axis.window - 1] == gaps_before[starts]
+                    grid, dim, gaps_before[starts + axis.extent - 1] == gaps_before[starts]
                 )
     return grid
 

@@ -1,26 +1,40 @@
-"""A query with its verdicts: all that a selection consists of."""
+"""A query with its outcome: all that a selection consists of."""
 
 from __future__ import annotations
 
-import base64
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import xxhash
 
+from headrace._arrays import Array
 from headrace._format.manifest import Variable
 from headrace._index.tree import Index
 from headrace._lazy import cached_property
-from headrace._query.bind import bind
-from headrace._query.expression import Query, variables_of
-from headrace._query.layout import Layout, lay_out
-from headrace._query.planner import Report, decide
+from headrace._progress import progress
+from headrace._query.condition import Condition
+from headrace._query.coordinates import Coordinates
+from headrace._query.joins import rows_of
+from headrace._query.layout import Layout, Windowing, lay_out
+from headrace._query.outcome import Outcome
+from headrace._query.planner import Planner
+from headrace._query.ranking import BestFirst
+from headrace._query.report import BY_LIMIT, Report
+from headrace._query.rows import Rows
 from headrace._query.runs import Runs
 from headrace._reading.overlaps import Lookup
+from headrace._sql.bind import bind
+from headrace._sql.expression import Query, variables_of
 from headrace._storage.fetcher import Fetcher
+from headrace._tables.database import Database
+
+# For a larger LIMIT, deciding every window costs less than searching.
+_MOST_SEARCHED = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -28,47 +42,125 @@ class Request:
     """What the user asked, as JSON can hold it."""
 
     sql: str
-    window: dict[str, int]
-    stride: dict[str, int]
+    windowing: Windowing
     params: dict[str, Any]
-    gaps: str
+    # A digest of each table.
+    tables: dict[str, str]
+    # The samples and splits since.
+    steps: list[Any]
+
+    @staticmethod
+    def from_dict(fields: Mapping[str, Any]) -> Request:
+        return Request(**{**fields, "windowing": Windowing(**fields["windowing"])})
 
 
 class Plan:
-    def __init__(self, index: Index, request: Request, verdicts: str | None = None) -> None:
+    """It has its `tables` until it has its outcome, which the first use works out."""
+
+    def __init__(
+        self,
+        index: Index,
+        request: Request,
+        outcome: Outcome | str | None = None,
+        tables: Mapping[str, pa.Table] | None = None,
+    ) -> None:
         self.index, self.request = index, request
-        if verdicts is not None:
-            self.verdicts = verdicts
+        if outcome is not None:
+            self.outcome = Outcome.from_text(outcome) if isinstance(outcome, str) else outcome
+        answers = None if outcome is None else self.outcome.answers
+        self._database = Database(tables, request.params, answers)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Plan, (self.index, self.request, self.verdicts)
+        if "outcome" in vars(self):
+            return Plan, (self.index, self.request, self.outcome.to_text())
+        return Plan, (self.index, self.request, None, self._database.tables)
 
     @cached_property
     def query(self) -> Query:
-        return bind(self.request.sql, self.index.manifest, self.request.params)
+        return bind(self.request.sql, self.index.manifest, self.request.params, self._database)
 
     @cached_property
     def layout(self) -> Layout:
-        request = self.request
-        return lay_out(
-            self.index.manifest, self.query, request.window, request.stride, request.gaps
-        )
+        return lay_out(self.index.manifest, self.query, self.request.windowing)
 
     @cached_property
-    def verdicts(self) -> str:
-        """The planner's result as text. The first use plans."""
+    def coordinates(self) -> Coordinates:
+        return Coordinates(self.index.manifest, self.layout.grid)
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        return self.concluded([self.decide(*self.whole_grid)])
+
+    @property
+    def whole_grid(self) -> tuple[Array, Array]:
+        shape = np.array([self.layout.grid.shape])
+        return np.zeros_like(shape), shape
+
+    def decide(self, lows: Array, highs: Array) -> tuple[Runs, Report]:
+        """The windows of some boxes that meet the condition. Under a LIMIT, enough of them."""
+        query, terms, total = self.query, self.layout.terms, int((highs - lows).prod(axis=1).sum())
+        report = Report(ruled_out=[0] * len(terms))
+        if not total or query.limit == 0:
+            report.add(BY_LIMIT, total, 0)
+            return Runs.union([]), report
+        wanted = total if query.limit is None else query.offset + query.limit
+        is_searched = (
+            wanted <= min(total // 4, _MOST_SEARCHED)
+            and not query.joins
+            and (query.order or variables_of(terms))
+            and all(key.expr.dtype.kind != "U" for key in query.order)
+        )
+        condition = Condition(terms, self.coordinates)
+        with self.lookup() as lookup, progress("Deciding windows", total) as advance:
+            planner = Planner(lookup, condition, advance)
+            if not is_searched:
+                return planner.decide(lows, highs), planner.report
+            found = BestFirst(lookup, condition, planner, query.order, wanted).search(lows, highs)
+        examined = sum(skipped + accepted for _, skipped, accepted in planner.report.levels)
+        planner.report.add(BY_LIMIT, total - examined, 0)
+        return found, planner.report
+
+    def concluded(self, parts: Sequence[tuple[Runs, Report]]) -> Outcome:
+        """From what `decide` gave for boxes that make up the grid."""
+        report = Report(ruled_out=[0] * len(self.layout.terms))
+        for _, part in parts:
+            report.merge(part)
+        windows = Runs.merged(found for found, _ in parts)
         with self.lookup() as lookup:
-            windows, report = decide(lookup, self.layout.terms)
-        runs = base64.b64encode(windows.to_bytes()).decode()
-        return json.dumps({"windows": runs, "report": asdict(report)})
+            outcome = rows_of(lookup, self.coordinates, self.query, windows, report)
+        return replace(outcome, answers=self._database.answers)
+
+    def narrowed(self, step: list[Any], name: str, outcome: Outcome) -> Plan:
+        """After a sample or a split."""
+        steps = [*outcome.report.steps, (name, len(outcome.rows))]
+        outcome = replace(outcome, report=replace(outcome.report, steps=steps))
+        plan = Plan(self.index, replace(self.request, steps=[*self.request.steps, step]), outcome)
+        plan.query, plan.layout, plan.coordinates = self.query, self.layout, self.coordinates
+        return plan
+
+    @property
+    def rows(self) -> Runs:
+        return self.outcome.rows
 
     @cached_property
     def windows(self) -> Runs:
-        return Runs.from_bytes(base64.b64decode(json.loads(self.verdicts)["windows"]))
+        """Each once, however many rows it has."""
+        return self.rows.modulo(self.layout.grid.count) if len(self.rows) else self.rows
 
-    @cached_property
-    def report(self) -> Report:
-        return Report(**json.loads(self.verdicts)["report"])
+    def period(self, rows: Runs) -> int:
+        """How far apart further copies of some rows must be numbered."""
+        labels = self.outcome.labels
+        return rows.span(labels.span if labels else max(self.layout.grid.count, 1))
+
+    def listed(self, numbers: Array) -> Rows:
+        """Some rows, with their stored outputs."""
+        grid, labels, known = self.layout.grid, self.outcome.labels, {}
+        if labels is not None:
+            ranks = labels.ranks(numbers)
+            known = {
+                self.query.scalars[k]: values.take(ranks) for k, values in labels.columns.items()
+            }
+        return Rows(self.coordinates, grid.points(numbers % grid.count), known=known)
 
     @property
     def fetched_variables(self) -> list[Variable]:

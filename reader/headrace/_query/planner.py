@@ -2,170 +2,212 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
-from headrace._arrays import Array
-from headrace._format.summary import SUMMARY_DTYPE, reduce_by, summarise, valid_cells
-from headrace._progress import progress
-from headrace._query.condition import Judgement, Test, make_test
-from headrace._query.coordinates import Coordinates
-from headrace._query.evidence import Evidence
-from headrace._query.expression import BOOL, Expr, variables_of
+from headrace._arrays import Array, expand_boxes, weighted_slices
+from headrace._format.summary import reduce_by
+from headrace._query import sliding
+from headrace._query.condition import Condition, Judgement
 from headrace._query.frontier import Frontier
+from headrace._query.intervals import Interval
+from headrace._query.report import AT_ROOT, BY_COORDINATES, BY_READING, Report
+from headrace._query.rows import Rows
 from headrace._query.runs import Runs
-from headrace._query.scalars import leaf_values, read_aggregates
-from headrace._reading.overlaps import Lookup, Overlaps
-from headrace._reading.scan import scan_pairs
+from headrace._query.scalars import with_aggregates
+from headrace._query.survey import Survey, Wanted, by_family
+from headrace._reading.overlaps import Lookup
+from headrace._sql.expression import HOLISTIC, Expr, variables_of
 
-# Stand beside the index's own levels in a report.
-BY_COORDINATES, AT_ROOT, BY_READING = 1000, 999, -1
-
-
-@dataclass
-class Report:
-    """How the verdicts were reached. It is plain JSON, so that a saved selection keeps it."""
-
-    # [level, skipped, accepted], from the root down.
-    levels: list[list[int]] = field(default_factory=list)
-    # By term: the windows for which it was the first one known to fail.
-    ruled_out: list[int] = field(default_factory=list)
-    block_bytes: int = 0
+# A box with more undecided windows is halved, since the halves may settle as a whole.
+_MOST_LISTED = 64
 
 
-def decide(lookup: Lookup, terms: Sequence[Expr]) -> tuple[Runs, Report]:
-    grid = lookup.grid
-    if not grid.count:
-        return Runs.union([]), Report(ruled_out=[0] * len(terms))
-    if not terms:
-        return Runs(np.array([0]), np.array([grid.count])), Report(
-            [[BY_COORDINATES, 0, grid.count]]
-        )
-    with progress("Deciding windows", grid.count) as advance:
-        return _Planner(lookup, terms, advance).run()
+class Planner:
+    """`advance` gets the numbers of windows that are settled."""
 
-
-class _Planner:
-    def __init__(self, lookup: Lookup, terms: Sequence[Expr], advance: Callable[[int], None]):
-        self._lookup, self._terms, self._advance = lookup, terms, advance
-        self._coordinates = Coordinates(lookup.index.manifest, lookup.grid)
-        tests = tuple(make_test(term, self._coordinates) for term in terms)
-        self._test = Test(Expr("and", BOOL, tuple(terms)), tests)
+    def __init__(self, lookup: Lookup, condition: Condition, advance: Callable[[int], None]):
+        self._lookup, self._condition, self._advance = lookup, condition, advance
+        self._terms = condition.test.expr.args
         self._accepted: list[Runs] = []
-        self._levels: dict[int, list[int]] = {}
-        self._report = Report(ruled_out=[0] * len(terms))
+        self.report = Report(ruled_out=[0] * len(self._terms))
         # Windows that the bar counted while their blocks were being read.
-        self._shown_early = 0
+        self._shown_early = 0.0
 
-    def run(self) -> tuple[Runs, Report]:
-        lows, highs = (
-            np.zeros((1, len(self._lookup.grid.axes)), np.int64),
-            [self._lookup.grid.shape],
-        )
-        roots = Frontier.at_roots(self._lookup, variables_of(self._terms), lows, np.array(highs))
+    def decide(self, lows: Array, highs: Array) -> Runs:
+        """The windows of some boxes that meet the condition."""
+        roots = Frontier.at_roots(self._lookup, variables_of(self._terms), lows, highs)
         self._settle(roots, AT_ROOT if roots.overlaps else BY_COORDINATES)
-        report = self._report
-        report.levels = [[level, *self._levels[level]] for level in sorted(self._levels)[::-1]]
-        return Runs.union((runs.starts, runs.stops) for runs in self._accepted), report
+        accepted, self._accepted = self._accepted, []
+        return Runs.merged(accepted)
 
-    def _judge(self, frontier: Frontier, evidence: dict[str, Evidence]) -> Judgement:
-        return Judgement(
-            self._lookup.grid, self._coordinates, frontier.lows, frontier.highs, evidence
-        )
+    def _survey(self, frontier: Frontier) -> Survey:
+        return Survey(frontier, self._condition.coordinates)
 
     def _settle(self, frontier: Frontier, level: int | None = None) -> None:
-        judgement = self._judge(frontier, frontier.evidence())
-        levels = self._finest_levels(frontier) if level is None else np.full(len(frontier), level)
-        undecided = self._record(frontier, self._term_verdicts(judgement), levels)
+        survey = self._survey(frontier)
+        judgement = self._condition.judge(survey)
+        levels = _finest_levels(frontier) if level is None else np.full(len(frontier), level)
+        undecided = self._record(frontier.lows, frontier.highs, judgement.of_terms, levels)
         if not undecided.any():
             return
-        opened = frontier.coarse(judgement.worth_a_look(self._test))
+        wanted = judgement.worth_a_look(survey)
+        opened = survey.to_open(wanted)
         rest = undecided & ~frontier.any_pair(opened)
+        rest = self._read_boxes(survey, judgement, wanted, rest) if rest.any() else rest
+        # They are large, and are not needed on the way down.
+        del survey, judgement, wanted
         for finer in frontier.descend(opened):
             self._settle(finer)
-        if not rest.any():
-            return
-        frontier = frontier.boxes(rest)
-        if np.all(frontier.window_counts == 1):
-            self._read_to_decide(frontier)
-        else:
-            for singles in frontier.singles():
-                self._settle(singles, level)
+        counts = frontier.window_counts
+        if (singles := rest & (counts == 1)).any():
+            self._read_windows(frontier.boxes(singles))
+        for part in frontier.boxes(rest & (counts > 1) & (counts <= _MOST_LISTED)).singles():
+            self._settle(part, level)
+        for part in frontier.boxes(rest & (counts > _MOST_LISTED)).halves():
+            self._settle(part, level)
 
-    def _read_to_decide(self, windows: Frontier) -> None:
-        """Read a variable at a time, since what one shows may make the next needless."""
-        fetched = self._lookup.fetcher.counters.bytes
-        evidence = windows.evidence()
-        for name, found in windows.overlaps.items():
-            pairs = np.flatnonzero(self._judge(windows, evidence).worth_a_look(self._test)[name])
-            pairs = pairs[found.field("level")[pairs] == 0]
-            share = len(windows) / len(windows.overlaps)
-            summaries = self._summarise_pieces(found.pairs(pairs), windows.lows, share)
-            evidence[name] = evidence[name].with_exact(pairs, summaries)
-        levels = np.full(len(windows), BY_READING)
-        close = self._record(windows, self._term_verdicts(self._judge(windows, evidence)), levels)
-        if close.any():
-            # Within the error bound of a threshold, only the assembled window can tell.
-            windows = windows.boxes(close)
-            aggregates = read_aggregates(self._lookup, self._terms, windows.lows)
-            leaf = partial(leaf_values, self._coordinates, windows.lows, aggregates)
-            passes = [
-                part.exactly(self._lookup.grid, windows.lows, leaf) for part in self._test.parts
-            ]
-            exact = [(np.broadcast_to(found, len(windows)),) * 2 for found in passes]
-            self._record(windows, exact, levels[close])
-        self._report.block_bytes += self._lookup.fetcher.counters.bytes - fetched
+    def _read_boxes(
+        self, survey: Survey, judgement: Judgement, wanted: Wanted, rest: Array
+    ) -> Array:
+        """Settle those of some boxes whose windows overlap heavily, and return the others."""
+        frontier, grid = survey.frontier, self._lookup.grid
+        needs = {found: survey.boxes_with(found, pieces) for found, pieces in wanted.items()}
+        dense = rest & (frontier.window_counts > 4) & np.any([*needs.values()], axis=0)
+        for aggregate, boxes in needs.items():
+            dense &= ~boxes | sliding.overlap_heavily(
+                grid, aggregate, frontier.lows, frontier.highs
+            )
+        for term, (sure, _) in zip(self._terms, judgement.of_terms, strict=True):
+            dense &= sure | bool(term.aggregates)
+        chosen = np.flatnonzero(dense)
+        for chunk in weighted_slices(frontier.window_counts[chosen], sliding.MOST_WINDOWS):
+            with self._reading():
+                self._slide(survey, needs, chosen[chunk])
+        return np.asarray(rest & ~dense)
 
-    def _summarise_pieces(self, found: Overlaps, points: Array, windows: float) -> Array:
-        variable = found.variable
-        functions = {f for f, name in self._test.expr.aggregates if name == variable.name}
-        moments = bool(functions & {"sum", "mean", "std"})
-        summaries = np.empty(len(found), SUMMARY_DTYPE)
-        done, shown = 0, 0
+    def _slide(self, survey: Survey, needs: dict[Expr, Array], boxes: Array) -> None:
+        lows, highs = survey.frontier.lows, survey.frontier.highs
+        owner, points = expand_boxes(lows[boxes], highs[boxes])
+        bounds = {
+            a: survey.bounds(a).take(boxes[owner]) for a in self._condition.test.expr.aggregates
+        }
+        for family in by_family(found for found, mask in needs.items() if mask[boxes].any()):
+            read = np.any([needs[found][boxes] for found in family], axis=0)
+            some = lows[boxes[read]], highs[boxes[read]]
+            slid = sliding.slide(
+                self._lookup, self._condition.coordinates, family, *some, lambda _: None
+            )
+            for aggregate, found in zip(family, slid, strict=True):
+                for whole, part in zip(bounds[aggregate], found, strict=True):
+                    whole[read[owner]] = part
+        self._conclude(points, bounds.__getitem__)
 
-        def visit(pair: int, values: Array) -> None:
-            summaries[pair] = summarise(valid_cells(values, variable.nodata), moments=moments)
+    def _read_windows(self, windows: Frontier) -> None:
+        """Read a family at a time, since what one shows may make the next needless."""
+        survey, aggregates = self._survey(windows), self._condition.test.expr.aggregates
+        for aggregate in aggregates:
+            survey.bounds(aggregate)
+        families = by_family(found for found in aggregates if found.value[0] not in HOLISTIC)
+        with self._reading():
+            for family in families:
+                wanted = self._condition.judge(survey).worth_a_look(survey)
+                cover = survey.cover(family[0])
+                pieces = np.zeros(len(cover), bool)
+                for aggregate in wanted.keys() & family:
+                    pieces |= wanted[aggregate]
+                for aggregate, others in wanted.items():
+                    # Such a window will be assembled anyway.
+                    if aggregate.value[0] in HOLISTIC and survey.cover(aggregate) is cover:
+                        pieces &= ~survey.boxes_with(aggregate, others)[cover.owner]
+                share = len(windows) / (len(families) + 1)
+                survey.read(family, pieces, lambda part: self._show_early(part * share))  # noqa: B023
+            self._conclude(windows.lows, survey.bounds)
 
-        def advance(pairs: int) -> None:
-            nonlocal done, shown
-            done += pairs
-            step = int(windows * done / len(found)) - shown
-            shown += step
-            self._shown_early += step
-            self._advance(step)
+    def _conclude(self, points: Array, bounds: Callable[[Expr], Interval]) -> None:
+        levels = np.full(len(points), BY_READING)
+        verdicts = Judgement(self._condition, points, points + 1, bounds).of_terms
+        close = np.flatnonzero(self._record(points, points + 1, verdicts, levels))
+        # Within the error bound of a threshold, only the assembled window can tell.
+        rows, left = Rows(self._condition.coordinates, points[close]), np.arange(len(close))
+        exact = []
+        for test, (sure, _) in zip(self._condition.test.parts, verdicts, strict=True):
+            passes = np.ones(len(close), bool)
+            if len(open_ := left[~sure[close][left]]):
+                known = with_aggregates(self._lookup, [test.expr], rows.take(open_))
+                passes[open_] = test.exactly(known)
+            left = left[passes[left]]
+            exact.append((passes, passes))
+        self._record(rows.points, rows.points + 1, exact, levels[close])
 
-        cells = found.shared_cells(*self._lookup.grid.extent(points, points + 1, variable.dims))
-        scan_pairs(found, *cells, visit, advance)
-        return summaries
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        before = self._lookup.fetcher.counters.bytes
+        yield
+        self.report.block_bytes += self._lookup.fetcher.counters.bytes - before
 
-    def _term_verdicts(self, judgement: Judgement) -> list[tuple[Array, Array]]:
-        return [judgement.verdict(part) for part in self._test.parts]
+    def _show_early(self, windows: float) -> None:
+        self._advance(int(self._shown_early + windows) - int(self._shown_early))
+        self._shown_early += windows
 
-    def _record(self, boxes: Frontier, verdicts: list[tuple[Array, Array]], levels: Array) -> Array:
+    def _record(
+        self, lows: Array, highs: Array, verdicts: Sequence[tuple[Array, Array]], levels: Array
+    ) -> Array:
         """Keep the verdicts that are in, and return which boxes have none."""
-        counts = boxes.window_counts
-        sure, possible = np.ones((2, len(boxes)), bool)
+        counts = (highs - lows).prod(axis=1)
+        sure, possible = np.ones((2, len(counts)), bool)
         for term, (term_sure, term_possible) in enumerate(verdicts):
-            self._report.ruled_out[term] += int(counts[possible & ~term_possible].sum())
+            self.report.ruled_out[term] += int(counts[possible & ~term_possible].sum())
             sure &= term_sure
             possible &= term_possible
-        shape = self._lookup.grid.shape
-        self._accepted.append(Runs.of_boxes(boxes.lows[sure], boxes.highs[sure], shape))
+        self._accepted.append(Runs.of_boxes(lows[sure], highs[sure], self._lookup.grid.shape))
         decided = sure | ~possible
         for level in np.unique(levels[decided]).tolist():
-            tally = self._levels.setdefault(level, [0, 0])
-            tally[0] += int(counts[(levels == level) & ~possible].sum())
-            tally[1] += int(counts[(levels == level) & sure].sum())
-        self._advance(int(counts[decided].sum()) - self._shown_early)
+            here = levels == level
+            self.report.add(
+                level, int(counts[here & ~possible].sum()), int(counts[here & sure].sum())
+            )
+        self._advance(int(counts[decided].sum()) - int(self._shown_early))
         self._shown_early = 0
         return np.asarray(~decided)
 
-    def _finest_levels(self, frontier: Frontier) -> Array:
-        levels = np.full(len(frontier), AT_ROOT)
-        for found in frontier.overlaps.values():
-            finest = reduce_by(np.minimum, found.field("level"), found.owner, len(levels), AT_ROOT)
-            levels = np.minimum(levels, finest)
-        return levels
+
+class Estimator(Planner):
+    """Goes as far as the index does, and notes the blocks that it would have to read."""
+
+    def __init__(self, lookup: Lookup, condition: Condition, advance: Callable[[int], None]):
+        super().__init__(lookup, condition, advance)
+        self.open_windows = 0
+        self._blocks: list[Array] = [np.empty((0, 3), np.int64)]
+
+    @property
+    def block_sizes(self) -> Array:
+        return np.unique(np.concatenate(self._blocks), axis=0)[:, 2]
+
+    def _read_boxes(
+        self, survey: Survey, judgement: Judgement, wanted: Wanted, rest: Array
+    ) -> Array:
+        frontier, pairs = survey.frontier, survey.pairs(wanted)
+        for aggregate in filter(lambda found: found.value[0] in HOLISTIC, wanted):
+            for name in aggregate.args[0].variables:
+                pairs[name] |= survey.boxes_with(aggregate, wanted[aggregate])[
+                    frontier.overlaps[name].owner
+                ]
+        for name, found in frontier.overlaps.items():
+            nodes = found.pairs(pairs[name] & rest[found.owner]).nodes
+            self._blocks.append(
+                np.unique(np.column_stack([nodes[n] for n in ("group", "row", "bytes")]), axis=0)
+            )
+        self.open_windows += int(frontier.window_counts[rest].sum())
+        self._advance(int(frontier.window_counts[rest].sum()))
+        return np.zeros_like(rest)
+
+
+def _finest_levels(frontier: Frontier) -> Array:
+    levels = np.full(len(frontier), AT_ROOT)
+    for found in frontier.overlaps.values():
+        finest = reduce_by(np.minimum, found.field("level"), found.owner, len(levels), AT_ROOT)
+        levels = np.minimum(levels, finest)
+    return levels

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import math
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from headrace._arrays import Array, expand_ranges, flatten, offsets, points_of_boxes
+from headrace._arrays import (
+    Array,
+    ceil_div,
+    expand_ranges,
+    flatten,
+    offsets,
+    points_of_boxes,
+    run_starts,
+)
+from headrace._errors import QueryError
 from headrace._lazy import cached_property
 
 _ROWS_AT_ONCE = 1 << 19
+_MOST_NUMBERS = 1 << 62
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +40,18 @@ class Runs:
 
     @staticmethod
     def union(ranges: Iterable[tuple[Array, Array]]) -> Runs:
-        """From (starts, stops) of ranges that do not overlap, in any order."""
-        parts = [_joined(*found) for found in ranges] or [(np.empty(0, np.int64),) * 2]
+        """From (starts, stops) of ranges in any order."""
+        parts, waiting = [(np.empty(0, np.int64),) * 2], 0
+        for found in ranges:
+            parts.append(_joined(*found))
+            waiting += len(parts[-1][0])
+            if waiting > max(2 * len(parts[0][0]), 8 * _ROWS_AT_ONCE):
+                parts, waiting = [_joined(*map(np.concatenate, zip(*parts, strict=True)))], 0
         return Runs(*_joined(*map(np.concatenate, zip(*parts, strict=True))))
+
+    @staticmethod
+    def merged(sets: Iterable[Runs]) -> Runs:
+        return Runs.union((runs.starts, runs.stops) for runs in sets)
 
     @staticmethod
     def of_ids(ids: Array) -> Runs:
@@ -43,14 +61,17 @@ class Runs:
     def of_boxes(lows: Array, highs: Array, shape: Sequence[int]) -> Runs:
         return Runs.union((starts, stops) for _, starts, stops in box_rows(lows, highs, shape))
 
-    def to_bytes(self) -> bytes:
-        edges = np.column_stack([self.starts, self.stops]).ravel()
-        return zlib.compress(np.diff(edges, prepend=0).astype("<i8").tobytes(), 1)
+    def to_array(self) -> Array:
+        """Small numbers, which compress well."""
+        return np.diff(np.column_stack([self.starts, self.stops]).ravel(), prepend=0)
 
     @staticmethod
-    def from_bytes(data: bytes) -> Runs:
-        edges = np.cumsum(np.frombuffer(zlib.decompress(data), "<i8"))
+    def from_array(differences: Array) -> Runs:
+        edges = np.cumsum(differences)
         return Runs(edges[0::2].copy(), edges[1::2].copy())
+
+    def ids(self) -> Array:
+        return expand_ranges(self.starts, self.stops)[1]
 
     def count_before(self, ids: Array) -> Array:
         if not len(self.starts):
@@ -77,6 +98,30 @@ class Runs:
             np.minimum(self.stops[run], stops[owner]),
         )
 
+    def both(self, other: Runs) -> Runs:
+        return Runs(*self.within(other.starts, other.stops)[1:])
+
+    def between_ranks(self, first: int, last: int) -> Runs:
+        if first >= min(last, len(self)):
+            return Runs.union([])
+        start, final = self.at(np.array([first, min(last, len(self)) - 1]))
+        return self.both(Runs(np.array([start]), np.array([final + 1])))
+
+    def span(self, period: int) -> int:
+        """The least multiple of `period` that is past every number."""
+        return max(ceil_div(int(self.stops[-1]), period), 1) * period if len(self) else period
+
+    def repeated(self, times: int, period: int) -> Runs:
+        shifts = np.arange(times)[:, None] * period
+        return Runs.union([((self.starts + shifts).ravel(), (self.stops + shifts).ravel())])
+
+    def modulo(self, period: int) -> Runs:
+        if self.span(period) == period:
+            return self
+        turns = np.arange(0, self.span(period), period)
+        turn, starts, stops = self.within(turns, turns + period)
+        return Runs.union([(starts - turns[turn], stops - turns[turn])])
+
     def without(self, other: Runs) -> Runs:
         gaps = np.append(-1, other.stops), np.append(other.starts, np.iinfo(np.int64).max)
         return Runs.union([self.within(*gaps)[1:]])
@@ -85,9 +130,25 @@ class Runs:
         if len(self) == math.prod(shape):
             return np.asarray((highs - lows).prod(axis=1))
         counts = np.zeros(len(lows), np.int64)
-        for owner, starts, stops in box_rows(lows, highs, shape):
-            np.add.at(counts, owner, self.count_before(stops) - self.count_before(starts))
+        first, last = flatten(lows, shape), flatten(highs - 1, shape) + 1
+        between = self.count_before(last) - self.count_before(first)
+        is_full = between == last - first
+        counts[is_full] = (highs - lows)[is_full].prod(axis=1)
+        mixed = np.flatnonzero((between > 0) & ~is_full)
+        for owner, starts, stops in box_rows(lows[mixed], highs[mixed], shape):
+            np.add.at(counts, mixed[owner], self.count_before(stops) - self.count_before(starts))
         return counts
+
+
+def numbered(ids: Array, period: int) -> Array:
+    """Distinct numbers: the nth time that an id comes again, it is n periods further on."""
+    order = np.argsort(ids, kind="stable")
+    sizes = np.diff(run_starts(ids[order]), append=len(ids))
+    if int(sizes.max(initial=0)) * period >= _MOST_NUMBERS:
+        raise QueryError("Some window repeats too often among so many. Use a larger stride.")
+    copies = np.empty_like(ids)
+    copies[order] = expand_ranges(np.zeros_like(sizes), sizes)[1]
+    return np.asarray(ids + copies * period)
 
 
 def box_rows(
@@ -109,7 +170,7 @@ def box_rows(
 def _joined(starts: Array, stops: Array) -> tuple[Array, Array]:
     order = np.flatnonzero(stops > starts)
     order = order[np.argsort(starts[order], kind="stable")]
-    starts, stops = starts[order], stops[order]
+    starts, stops = starts[order], np.maximum.accumulate(stops[order])
     apart = np.ones(len(starts) + 1, bool)
-    apart[1:-1] = starts[1:] != stops[:-1]
+    apart[1:-1] = starts[1:] > stops[:-1]
     return starts[apart[:-1]], stops[apart[1:]]

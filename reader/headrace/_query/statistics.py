@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from headrace._format.summary import (
 )
 from headrace._progress import progress
 from headrace._query.coverage import Coverage
+from headrace._reading.grid import Grid
 from headrace._reading.overlaps import Overlaps
 from headrace._reading.scan import scan_pairs
 
@@ -95,8 +97,11 @@ class _Tally:
                     self.integers.extend((int(cells.min()), int(cells.max())))
 
         lows, highs = (end[blocks.at] for end in blocks.node_cells)
+        # The mask has the windows' steps, so whole blocks are read.
+        axes = {dim: replace(axis, step=1) for dim, axis in blocks.lookup.grid.axes.items()}
+        whole = replace(blocks, lookup=replace(blocks.lookup, grid=Grid(axes)))
         with progress(f"Reading blocks of {self._variable.name}", len(blocks)) as advance:
-            scan_pairs(blocks, lows, highs, visit, advance)
+            scan_pairs(whole, lows, highs, visit, advance)
         flat = [part for several in parts for part in several]
         summaries = np.array([tuple(summary) for _, summary in flat], SUMMARY_DTYPE)
         self._merge(summaries, np.array([step for step, _ in flat], np.int64))

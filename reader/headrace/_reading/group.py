@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from headrace._arrays import Array, box_slices, offsets
+from headrace._arrays import Array, box_slices, ceil_div, offsets
 from headrace._format.manifest import Variable
 from headrace._reading.blocks import Blocks, Request
 from headrace._reading.overlaps import Lookup, Overlaps
@@ -25,22 +25,22 @@ class Pieces:
         starts, stops = found.shared_cells(lows, highs)
         in_block, in_region = found.node_cells[0][found.at], lows[found.owner]
         bounds = offsets(np.bincount(found.owner, minlength=len(lows)))
-        volumes, uses = (
-            (stops - starts).prod(axis=1),
-            np.bincount(found.at, minlength=len(found.nodes)),
-        )
+        steps = found.lookup.grid.steps(found.variable.dims)
+        shapes, region_shapes = ceil_div(stops - starts, steps), ceil_div(highs - lows, steps)
+        volumes, uses = shapes.prod(axis=1), np.bincount(found.at, minlength=len(found.nodes))
         covered = np.diff(offsets(volumes)[bounds])
         # Such a block is contiguous in its region, and is decoded straight into place.
         straight = (volumes == found.node_volumes[found.at]) & (uses[found.at] == 1)
-        straight &= ((stops - starts) == (highs - lows)[found.owner])[:, 1:].all(axis=1)
+        straight &= (shapes == region_shapes[found.owner])[:, 1:].all(axis=1)
+        targets = (starts - in_region) // steps
 
         # Plain lists, since the decoding threads hold the GIL while they look things up.
         self._bounds: list[int] = bounds.tolist()
-        self._has_holes: list[bool] = (covered < (highs - lows).prod(axis=1)).tolist()
+        self._has_holes: list[bool] = (covered < region_shapes.prod(axis=1)).tolist()
         self._block: list[int] = found.at.tolist()
         self._straight: list[bool] = straight.tolist()
-        self._source = _slices(starts - in_block, stops - in_block)
-        self._target = _slices(starts - in_region, stops - in_region)
+        self._source = _slices(starts - in_block, stops - in_block, steps.tolist())
+        self._target = _slices(targets, targets + shapes, [1] * len(steps))
 
         shared_cells = found.node_volumes[(uses > 1) & (found.nodes["key"] != 0)].sum()
         self.shared_bytes = int(shared_cells) * self.blocks.dtype.itemsize
@@ -65,13 +65,14 @@ class Pieces:
         self.blocks.used(self._block[piece])
 
 
-def _slices(starts: Array, stops: Array) -> list[tuple[slice, ...]]:
+def _slices(starts: Array, stops: Array, steps: list[int]) -> list[tuple[slice, ...]]:
     """Few of the boxes differ, so equal ones share one tuple."""
     ends = np.ascontiguousarray(np.hstack([starts, stops]))
     keys = ends.view(f"V{ends.itemsize * ends.shape[1]}").ravel().tolist()
     examples = dict(zip(keys, range(len(keys)), strict=True))
     known = {
-        key: box_slices(starts[at].tolist(), stops[at].tolist()) for key, at in examples.items()
+        key: box_slices(starts[at].tolist(), stops[at].tolist(), steps)
+        for key, at in examples.items()
     }
     return list(map(known.__getitem__, keys))
 

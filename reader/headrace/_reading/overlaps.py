@@ -9,6 +9,7 @@ import numpy as np
 from headrace._arrays import Array, expand_ranges, offsets, weighted_slices
 from headrace._format.manifest import Variable
 from headrace._format.schema import BLOCK_LEVEL
+from headrace._index.detail import tiles_of
 from headrace._index.tree import Index, join_nodes
 from headrace._lazy import cached_property
 from headrace._reading.buffers import Spares
@@ -33,11 +34,30 @@ class Lookup:
 
     def blocks(self, variable: Variable, points: Array) -> Overlaps:
         """The blocks under some windows."""
-        lows, highs = self.grid.extent(points, points + 1, variable.dims)
-        found = self.roots(variable, len(points))
+        return self.blocks_under(variable, *self.grid.extent(points, points + 1, variable.dims))
+
+    def blocks_under(self, variable: Variable, lows: Array, highs: Array) -> Overlaps:
+        found = self.roots(variable, len(lows))
         while (coarse := found.field("level") > BLOCK_LEVEL).any():
             found = found.descend(coarse, lows, highs)
+        if self.grid.steps(variable.dims).max() > 1:
+            found = found.pairs(np.asarray(np.less(*found.shared_cells(lows, highs)).all(axis=1)))
         return found
+
+    def children(self, variable: Variable, parents: Array) -> tuple[Array, Array]:
+        """As `Index.children`. Those of a block are its tiles."""
+        is_block = parents["level"] == BLOCK_LEVEL
+        if not is_block.any():
+            return self.index.children(self.fetcher, variable, parents)
+        if is_block.all():
+            return tiles_of(self.index, self.fetcher, variable, parents)
+        kinds = np.flatnonzero(is_block), np.flatnonzero(~is_block)
+        parts, counts = zip(
+            *(self.children(variable, parents.take(at)) for at in kinds), strict=True
+        )
+        owner = np.repeat(np.concatenate(kinds), np.concatenate(counts))
+        children = join_nodes(list(parts)).take(np.argsort(owner, kind="stable"))
+        return children, np.bincount(owner, minlength=len(parents))
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,12 +105,13 @@ class Overlaps:
         return lows, highs
 
     def shared_cells(self, lows: Array, highs: Array) -> tuple[Array, Array]:
-        """For each pair, the box that its node shares with its region."""
+        """For each pair, the box that its node shares with its region, from a cell that is used."""
         node_lows, node_highs = self.node_cells
-        return (
-            np.maximum(node_lows[self.at], lows[self.owner]),
-            np.minimum(node_highs[self.at], highs[self.owner]),
-        )
+        first, steps = lows[self.owner], self.lookup.grid.steps(self.variable.dims)
+        starts = np.maximum(node_lows[self.at], first)
+        if steps.max() > 1:
+            starts += (first - starts) % steps
+        return starts, np.minimum(node_highs[self.at], highs[self.owner])
 
     def pairs(self, chosen: Array) -> Overlaps:
         """Some of the pairs, without the nodes that are no longer used."""
@@ -108,9 +129,7 @@ class Overlaps:
     def descend(self, opened: Array, lows: Array, highs: Array) -> Overlaps:
         """Replace the node of each pair in a mask by those children that overlap its region."""
         parents, parent_of = np.unique(self.at[opened], return_inverse=True)
-        children, counts = self.lookup.index.children(
-            self.lookup.fetcher, self.variable, self.nodes.take(parents)
-        )
+        children, counts = self.lookup.children(self.variable, self.nodes.take(parents))
         widened = replace(self, nodes=join_nodes([self.nodes, children]))
         bounds = offsets(counts) + len(self.nodes)
         first, last = self.at.copy(), self.at + 1

@@ -1,4 +1,4 @@
-"""Run a function over parts of blocks, or over whole windows, on the decoding threads.
+"""Run a function over parts of blocks, or over boxes that span them, on the decoding threads.
 
 The arrays that it is given are reused once it returns.
 """
@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from headrace._arrays import Array, offsets, weighted_slices
+from headrace._arrays import Array, ceil_div, offsets, run_starts, weighted_slices
 from headrace._errors import QueryError
 from headrace._format.manifest import Variable
 from headrace._reading.grid import Grid
-from headrace._reading.group import Group, Pieces, window_pieces
+from headrace._reading.group import Group, Pieces
 from headrace._reading.overlaps import Lookup, Overlaps
 from headrace._reading.pipeline import Claim, Limits, Pipeline
 from headrace._storage.process import core_count
@@ -77,37 +77,49 @@ def scan_pairs(
     _run(found.lookup, groups(), one, int(sizes.sum()) // len(found), len(found), advance)
 
 
-def scan_windows(
+def scan_regions(
     lookup: Lookup,
     variables: Sequence[Variable],
-    points: Array,
+    dims: Sequence[str],
+    lows: Array,
+    highs: Array,
     visit: Callable[[int, dict[str, Array]], None],
     advance: Callable[[int], None] = lambda _: None,
 ) -> None:
-    """Call `visit(number, {variable: window})` for each of some windows."""
-    size = window_bytes(lookup.grid, variables)
-    blocks = sum(math.prod(v.block) * np.dtype(v.dtype).itemsize for v in variables)
-    step = min(max(_GROUP_BYTES // max(size, blocks), 1), _GROUP_REGIONS)
+    """Call `visit(number, {variable: values})` for boxes of cells that have these dimensions."""
+    if not len(lows):
+        return
+    columns = [[dims.index(dim) for dim in variable.dims] for variable in variables]
+    shapes = ceil_div(highs - lows, lookup.grid.steps(dims))
+    sizes, weights = np.zeros((2, len(lows)), np.int64)
+    # Regions that start in one block stay together, and count it once.
+    places = lows[:, columns[0]] // variables[0].block
+    order = np.lexsort(places.T[::-1])
+    for variable, own in zip(variables, columns, strict=True):
+        item = np.dtype(variable.dtype).itemsize
+        sizes += shapes[:, own].prod(axis=1) * item
+        first, last = (end[order][:, own] // variable.block for end in (lows, highs - 1))
+        new = run_starts(*first.T, *last.T)
+        weights[new] += (last - first + 1)[new].prod(axis=1) * math.prod(variable.block) * item
+    weights = np.maximum(weights, _GROUP_BYTES // _GROUP_REGIONS)
 
-    def groups() -> Iterator[Group[int]]:
-        for first in range(0, len(points), step):
-            some = points[first : first + step]
-            yield Group(len(some), [window_pieces(lookup, v, some) for v in variables], first)
+    def groups() -> Iterator[Group[Array]]:
+        for some in (order[chunk] for chunk in weighted_slices(weights, _GROUP_BYTES)):
+            boxes = [(lows[some][:, own], highs[some][:, own]) for own in columns]
+            found = map(lookup.blocks_under, variables, *zip(*boxes, strict=True))
+            yield Group(len(some), list(map(Pieces, found, *zip(*boxes, strict=True))), some)
 
-    def one(group: Group[int], region: int) -> None:
-        windows = {}
-        for variable, pieces in zip(variables, group.pieces, strict=True):
-            out = lookup.spares.take(
-                lookup.grid.window_shape(variable.dims), np.dtype(variable.dtype)
-            )
+    def one(group: Group[Array], region: int) -> None:
+        number, arrays = int(group.label[region]), {}
+        for variable, own, pieces in zip(variables, columns, group.pieces, strict=True):
+            out = lookup.spares.take(tuple(shapes[number, own].tolist()), np.dtype(variable.dtype))
             pieces.paste(region, out)
-            windows[variable.name] = out
-        visit(group.label + region, windows)
-        for out in windows.values():
+            arrays[variable.name] = out
+        visit(number, arrays)
+        for out in arrays.values():
             lookup.spares.put(out)
 
-    if len(points):
-        _run(lookup, groups(), one, size, len(points), advance)
+    _run(lookup, groups(), one, int(sizes.max()), len(lows), advance)
 
 
 def _run(

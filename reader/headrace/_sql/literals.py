@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import datetime
 import decimal
+import json
 import math
 import warnings
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import cftime
@@ -14,12 +17,15 @@ import numpy as np
 from headrace._errors import HeadraceWarning, QueryError
 from headrace._format import times
 from headrace._format.manifest import Coordinate
-from headrace._query.expression import BOOL, FLOAT, INT, Expr
+from headrace._sql.expression import BOOL, FLOAT, INT, Expr
+from headrace._tables.relation import DURATION
 
 
 def literal(value: Any, sql: str = "") -> Expr:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return Expr("literal", FLOAT, sql=sql)
+    if isinstance(value, dict):
+        return Expr("literal", INT, value=value["microseconds"], calendar=DURATION, sql=sql)
     if isinstance(value, bool):
         dtype: np.dtype[Any] = BOOL
     elif isinstance(value, str):
@@ -32,7 +38,7 @@ def literal(value: Any, sql: str = "") -> Expr:
 
 
 def plain_parameter(name: str, value: Any) -> Any:
-    """A parameter as JSON can hold it. Times become ISO text."""
+    """A parameter as JSON can hold it. Times become ISO text, and regions GeoJSON."""
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
     if isinstance(value, list | tuple | range | np.ndarray):
@@ -41,6 +47,15 @@ def plain_parameter(name: str, value: Any) -> Any:
         return sorted((plain_parameter(name, item) for item in value), key=repr)
     if isinstance(value, np.datetime64):
         return str(value.astype("datetime64[us]"))
+    if isinstance(value, np.timedelta64):
+        value = value.astype("timedelta64[us]").item()
+    if isinstance(value, datetime.timedelta):
+        return {"microseconds": value // datetime.timedelta(microseconds=1)}
+    if isinstance(shape := getattr(value, "__geo_interface__", value), Mapping):
+        try:
+            return json.dumps(dict(shape))
+        except (TypeError, ValueError) as error:
+            raise QueryError(f"The parameter {name!r} is not GeoJSON: {error}.") from None
     if isinstance(value, datetime.datetime) and value.tzinfo is not None:
         value = value.astimezone(datetime.UTC)
     if isinstance(value, datetime.date | cftime.datetime):
@@ -53,35 +68,44 @@ def plain_parameter(name: str, value: Any) -> Any:
         return value
     raise QueryError(
         f"The parameter {name!r} is a {type(value).__name__}. Use a number, text, a time, "
-        "or a list of those."
+        "a list of those, a timedelta or a region."
     )
 
 
 def kind_of(expr: Expr) -> str:
     if expr.calendar:
-        return "a time"
+        return "a duration" if expr.calendar == DURATION else "a time"
     return "text" if expr.dtype.kind == "U" else "a number"
 
 
 def adapt(expr: Expr, other: Expr, sql: str) -> Expr:
     """`expr` as it is compared with `other`: a date for a time, a float32 for a float32."""
+    is_narrow = other.dtype.kind == "f" and other.dtype.itemsize < 8
+    is_date = kind_of(other) == "a time" and kind_of(expr) == "text"
+    if expr.op == "label" and is_date:
+        return replace(expr, dtype=INT, calendar=other.calendar)
+    if expr.op == "label" and is_narrow and kind_of(expr) == "a number":
+        return Expr("float32", FLOAT, (expr,), sql=expr.sql)
     if expr.op != "literal" or expr.calendar:
         return expr
     if expr.value is None:
         return Expr("literal", other.dtype, calendar=other.calendar)
-    if other.calendar and isinstance(expr.value, str):
-        try:
-            moment = times.parse(expr.value, other.calendar)
-        except ValueError as error:
-            raise QueryError(
-                f"In `{sql}`, {expr.value!r} is not a time in the {other.calendar} calendar: "
-                f"{error}."
-            ) from None
-        return Expr("literal", INT, value=moment, calendar=other.calendar)
-    if other.dtype.kind == "f" and other.dtype.itemsize < 8 and expr.dtype.kind in "iuf":
+    if is_date:
+        assert other.calendar is not None
+        return moment(expr.value, other.calendar, sql)
+    if is_narrow and expr.dtype.kind in "iuf":
         with np.errstate(over="ignore"):
             return literal(float(other.dtype.type(expr.value)))
     return expr
+
+
+def moment(text: str, calendar: str, sql: str) -> Expr:
+    try:
+        return Expr("literal", INT, value=times.parse(text, calendar), calendar=calendar)
+    except ValueError as error:
+        raise QueryError(
+            f"In `{sql}`, {text!r} is not a time in the {calendar} calendar: {error}."
+        ) from None
 
 
 def members(values: list[Any], dtype: np.dtype[Any]) -> tuple[Any, ...]:

@@ -1,0 +1,179 @@
+"""Listed windows, with the table rows that they are joined to, and their exact scalars."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from headrace._arrays import Array
+from headrace._errors import QueryError
+from headrace._query.coordinates import Coordinates, without_nulls
+from headrace._sql.evaluate import Values, evaluate
+from headrace._sql.expression import MIRRORED, Expr, Join
+from headrace._tables.relation import Relation
+
+# Of windows and rows that no plain comparison narrows down.
+MOST_PAIRS = 1 << 31
+
+_PAIRS_AT_ONCE = 1 << 18
+_POSITIONS_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    coordinates: Coordinates
+    points: Array
+    # By table, its row for each of these, or -1.
+    partners: Mapping[Relation, Array] = field(default_factory=dict)
+    # The values of aggregates and stored outputs.
+    known: Mapping[Expr, Values] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    def take(self, rows: Array) -> Rows:
+        return Rows(
+            self.coordinates,
+            self.points[rows],
+            {relation: partner[rows] for relation, partner in self.partners.items()},
+            {expr: values.take(rows) for expr, values in self.known.items()},
+        )
+
+    def paired(self, rows: Array, relation: Relation, partners: Array) -> Rows:
+        taken = self.take(rows)
+        return replace(taken, partners={**taken.partners, relation: partners})
+
+    def values(self, expr: Expr) -> Values:
+        return evaluate(expr, self._leaf).spread(len(self))
+
+    def passing(self, terms: Sequence[Expr]) -> Array:
+        """The numbers of the rows that meet all terms."""
+        left = np.arange(len(self))
+        for term in terms:
+            left = left[self.take(left).values(term).is_true]
+        return left
+
+    def matches(self, join: Join) -> Iterator[tuple[Array, Array]]:
+        """Pairs of one of these rows and one of the table's, some at a time and in no order."""
+        usable, keys, _ = split_terms(join, self.coordinates)
+        for own, theirs in self.seek(join.relation, usable, keys):
+            kept = self.paired(own, join.relation, theirs).passing(join.terms)
+            yield own[kept], theirs[kept]
+
+    def seek(
+        self, relation: Relation, usable: Array, keys: Sequence[Key]
+    ) -> Iterator[tuple[Array, Array]]:
+        """The pairs with some of a table's rows that meet these comparisons."""
+        if not keys:
+            check_pairs(len(self) * len(usable), relation)
+            for first in range(0, len(self) * len(usable), _PAIRS_AT_ONCE):
+                numbers = np.arange(first, min(first + _PAIRS_AT_ONCE, len(self) * len(usable)))
+                yield numbers // len(usable), usable[numbers % len(usable)]
+            return
+        theirs = table_rows(self.coordinates, relation, usable)
+        tables = {
+            "own": _key_table(np.arange(len(self)), [self.values(key.own) for key in keys]),
+            "theirs": _key_table(usable, [theirs.values(key.theirs) for key in keys]),
+        }
+        on = " AND ".join(f"own.k{n} {key.op} theirs.k{n}" for n, key in enumerate(keys))
+        sql = f"SELECT own.n, theirs.n FROM own JOIN theirs ON {on}"
+        for found in relation.database.stream(sql, tables):
+            yield np.asarray(found.column(0)), np.asarray(found.column(1))
+
+    def _leaf(self, expr: Expr) -> Values:
+        if expr.op == "label":
+            relation, sql = expr.value
+            return Values(*relation.values(sql, expr.calendar)).take(self.partners[relation])
+        if expr.op == "exists":
+            found = np.zeros(len(self), bool)
+            for own, _ in self.matches(expr.value):
+                found[own] = True
+            return Values.of(found)
+        if expr.op != "extreme":
+            return self.known[expr]
+        if not expr.relations:
+            return self.coordinates.extreme(expr, self.points)
+        cells = math.prod(self.coordinates.grid.window_shape(expr.args[0].cell_dims))
+        step = max(_POSITIONS_AT_ONCE // cells, 1)
+        chunks = (
+            np.arange(at, min(at + step, len(self))) for at in range(0, max(len(self), 1), step)
+        )
+        return Values.joined([self.take(chunk)._over_positions(expr) for chunk in chunks])
+
+    def _over_positions(self, extreme: Expr) -> Values:
+        """An extreme of something like `abs(lat - s.lat)`, which differs for each pair."""
+        grid, dims = self.coordinates.grid, extreme.args[0].cell_dims
+
+        def leaf(expr: Expr) -> Values:
+            if expr.op == "coordinate":
+                dim = expr.value[1]
+                positions = grid.axes[dim].positions(self.points[:, grid.column(dim)])
+                found = self.coordinates.at(expr, positions)
+            else:
+                found = self.values(expr)
+            lengths = (grid.axes[d].window if d in expr.bare_dims else 1 for d in dims)
+            shape = (len(self), *lengths)
+            return Values(found.data.reshape(shape), found.null.reshape(shape))
+
+        found = evaluate(extreme.args[0], leaf).spread((len(self), *grid.window_shape(dims)))
+        data, null = without_nulls(extreme.value, found)
+        axes = tuple(range(1, data.ndim))
+        return Values(getattr(data, extreme.value)(axes), np.asarray(null.all(axes)))
+
+
+class Key(NamedTuple):
+    """A term that compares something of the windows with something of the table."""
+
+    own: Expr
+    op: str
+    theirs: Expr
+
+
+def split_terms(join: Join, coordinates: Coordinates) -> tuple[Array, list[Key], list[Expr]]:
+    """The table's rows that meet the terms on it alone, the keys, and the other terms."""
+    relation, alone, keys, others = join.relation, [], [], []
+
+    def is_theirs(expr: Expr) -> bool:
+        return expr.relations <= {relation} and all(leaf.op == "label" for leaf in expr.leaves)
+
+    for term in join.terms:
+        sides = [(term.op, term.args), (MIRRORED.get(term.op, ""), term.args[::-1])]
+        found = [
+            Key(own, op, theirs)
+            for op, (own, theirs) in (sides if term.op in MIRRORED else ())
+            if relation not in own.relations and is_theirs(theirs) and theirs.leaves
+        ]
+        if is_theirs(term):
+            alone.append(term)
+        elif found:
+            keys.append(found[0])
+        else:
+            others.append(term)
+    return table_rows(coordinates, relation, np.arange(relation.count)).passing(alone), keys, others
+
+
+def table_rows(coordinates: Coordinates, relation: Relation, rows: Array) -> Rows:
+    return Rows(coordinates, np.empty((len(rows), 0), np.int64), {relation: rows})
+
+
+def check_pairs(count: float, relation: Relation) -> None:
+    if count > MOST_PAIRS:
+        raise QueryError(
+            f"Joining {relation.alias!r} would test {int(count):,} pairs of a window and a row; "
+            f"the limit is {MOST_PAIRS:,}. Add a plain comparison of a column with a coordinate, "
+            "such as s.time BETWEEN min(time) AND max(time)."
+        )
+
+
+def _key_table(numbers: Array, keys: Sequence[Values]) -> pa.Table:
+    columns = {"n": numbers}
+    for number, (data, null) in enumerate(keys):
+        # DuckDB does not compare booleans with numbers.
+        data = np.array(data, np.int8 if data.dtype.kind == "b" else None)
+        columns[f"k{number}"] = pa.array(data, mask=np.array(null))
+    return pa.table(columns)

@@ -1,0 +1,1 @@
+"""From SQL text to a bound query, and what its expressions mean."""

@@ -1,0 +1,127 @@
+"""The functions that a query may call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from sqlglot import exp
+
+from headrace._errors import QueryError, suggest
+from headrace._format import times
+from headrace._sql import durations, operators
+from headrace._sql.evaluate import CHOICES
+from headrace._sql.expression import BOOL, FLOAT, INT, Expr
+from headrace._sql.literals import kind_of, literal
+from headrace._sql.parse import refuse, text_of
+
+_SUMMARIES = ("min", "max", "sum", "mean", "std", "count", "valid_fraction", "mode")
+_SHARES = ("fraction", "any", "all")
+_QUANTILES = ("quantile", "quantile_disc")
+_REGIONS = {"within": "all", "intersects": "any"}
+_AGGREGATES = (*_SUMMARIES, *_SHARES, *_QUANTILES, "median", *_REGIONS)
+_OF_ONE_NUMBER = (
+    *("abs", "sqrt", "exp", "ln", "log10", "floor", "ceil"),
+    *("sin", "cos", "asin", "acos", "radians", "degrees"),
+)
+# The numbers of arguments that each takes.
+_ARGUMENTS: dict[str, Sequence[int]] = {
+    **dict.fromkeys([*_AGGREGATES, *_OF_ONE_NUMBER, *times.FIELDS, "epoch"], (1,)),
+    **dict.fromkeys([*_QUANTILES, "atan2", "pow", "date_trunc"], (2,)),
+    **dict.fromkeys(_REGIONS, (3,)),
+    **dict.fromkeys(CHOICES, range(1, 100)),
+    "round": (1, 2),
+    "pi": (0,),
+}
+_SPELLINGS = {
+    "avg": "mean",
+    "stddev_pop": "std",
+    "percentile_cont": "quantile",
+    "percentile_disc": "quantile_disc",
+    "logical_or": "any",
+    "logical_and": "all",
+    "day_of_year": "dayofyear",
+    "doy": "dayofyear",
+    "day_of_month": "day",
+    "log": "log10",
+    "time_to_unix": "epoch",
+    "timestamp_trunc": "date_trunc",
+}
+
+
+def is_aggregate(node: exp.Expr) -> bool:
+    is_ours = isinstance(node, exp.Anonymous) and node.name.lower() in _AGGREGATES
+    return is_ours or isinstance(node, exp.AggFunc)
+
+
+def within_aggregate(node: exp.Expr) -> bool:
+    parent = node.parent
+    while parent is not None and not isinstance(parent, exp.Select):
+        if is_aggregate(parent):
+            return True
+        parent = parent.parent
+    return False
+
+
+def call_of(node: exp.Func) -> tuple[str, list[exp.Expr]]:
+    """A known function's name, and the right number of arguments."""
+    args: list[exp.Expr] = list(node.iter_expressions())
+    name = (node.name if isinstance(node, exp.Anonymous) else node.sql_name()).lower()
+    if isinstance(node, exp.Anonymous):
+        args = list(node.expressions)
+    elif isinstance(node, exp.Extract):
+        name, args = node.name.lower(), args[1:]
+    elif isinstance(node, exp.Log) and len(args) == 2 and args[0].name == "10":
+        args = args[1:]
+    elif isinstance(node, exp.TimestampTrunc | exp.DateTrunc):
+        args = [node.this, exp.Literal.string(node.text("unit").lower())]
+    name = _SPELLINGS.get(name, name)
+    if name not in _ARGUMENTS:
+        refuse(node, suggest(name, _ARGUMENTS))
+    if len(args) not in _ARGUMENTS[name]:
+        count = _ARGUMENTS[name][0]
+        refuse(node, f"{name} takes {'one argument' if count == 1 else f'{count} arguments'}.")
+    if args and isinstance(args[0], exp.Star):
+        refuse(node, "len() of the selection counts its windows.")
+    return name, args
+
+
+def call(name: str, args: list[Expr], node: exp.Expr) -> Expr:
+    sql = text_of(node)
+    if name == "pi":
+        return literal(math.pi)
+    if name in _REGIONS:
+        return operators.aggregate(_REGIONS[name], _inside(args[0], args[1], args[2], sql), sql)
+    if name == "median":
+        return operators.aggregate("quantile", args[0], sql, 0.5)
+    if name in _QUANTILES:
+        share = args[1].value if args[1].is_constant and kind_of(args[1]) == "a number" else None
+        if share is None or not 0 <= share <= 1:
+            refuse(node, "A quantile is a constant from 0 to 1.")
+        return operators.aggregate(name, args[0], sql, float(share))
+    if name in _AGGREGATES:
+        return operators.aggregate(name, args[0], sql)
+    if name == "abs" and kind_of(args[0]) == "a duration":
+        return Expr("time abs", INT, (args[0],), calendar=args[0].calendar)
+    if name == "epoch" and args[0].calendar:
+        return Expr("seconds", FLOAT, (args[0],))
+    if name not in (*times.FIELDS, "epoch", "date_trunc"):
+        return operators.arithmetic(name, args, sql)
+    if kind_of(args[0]) != "a time":
+        raise QueryError(f"In `{sql}`, `{args[0].sql}` is not a decoded time.")
+    if name in times.FIELDS:
+        return Expr("field", INT, (args[0],), name)
+    if args[1].value not in durations.TRUNCATIONS:
+        refuse(node, suggest(args[1].value, durations.TRUNCATIONS))
+    return Expr("truncate", INT, (args[0],), args[1].value, args[0].calendar)
+
+
+def _inside(lon: Expr, lat: Expr, region: Expr, sql: str) -> Expr:
+    # On first use, since GEOS takes a while to load.
+    from headrace._sql.regions import Region
+
+    if not (region.is_constant and kind_of(region) == "text"):
+        raise QueryError(f"In `{sql}`, the region must be WKT or GeoJSON, as in :region.")
+    operators.arithmetic("inside", [lon, lat], sql)
+    shape = Region(region.value, (lon.dtype, lat.dtype))
+    return Expr("inside", BOOL, (lon, lat), shape, sql=sql)

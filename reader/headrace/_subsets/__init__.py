@@ -1,0 +1,1 @@
+"""Samples and splits of a selection."""

@@ -1,0 +1,1 @@
+"""The tables that a query joins: reading them, and running SQL on them alone."""

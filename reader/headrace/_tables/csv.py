@@ -1,0 +1,135 @@
+"""CSV as people and spreadsheets save it: the encoding, the delimiter, and where the table is."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import gzip
+import io
+import re
+import unicodedata
+from collections import Counter
+from itertools import islice
+
+import pyarrow as pa
+
+from headrace._errors import QueryError
+from headrace._tables.columns import is_value, typed_columns
+
+_DELIMITERS = ",;\t|"
+_SAMPLED_ROWS = 200
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+# A row's line number, and its cells.
+Row = tuple[int, list[str]]
+
+
+def read_csv(content: bytes, where: str) -> pa.Table:
+    text, declared = _text(content, where), None
+    if hint := re.match(r"(?i)\"?sep=(.)\"?[^\S\r\n]*(?=[\r\n])", text):
+        text, declared = text[hint.end() :], hint[1]
+    delimiter = declared or max(_DELIMITERS, key=lambda tried: _fit(text, tried))
+    rows = _rows(text, delimiter, where)
+    if not rows:
+        raise QueryError(f"{where} is empty.")
+    first = _header_at(rows)
+    (line, names), body = (
+        rows[first],
+        [row for row in rows[first + 1 :] if row[1] != rows[first][1]],
+    )
+    if all(map(is_value, filter(None, names))):
+        raise QueryError(f"{where} has values on line {line}. It needs a row of column names.")
+    width = len(_trimmed(names))
+    for number, cells in body:
+        if len(cells) < width or any(cells[len(names) :]):
+            raise QueryError(
+                f"Line {number} of {where} has {len(cells)} cells, and the header on line {line} "
+                f"has {width}. Remove notes, and quote cells that hold {delimiter!r}."
+            )
+    columns = {}
+    for at, name in enumerate(names):
+        cells = [row[at] if at < len(row) else "" for _, row in body]
+        if name in columns:
+            raise QueryError(f"{where} has two columns called {name!r}, on line {line}.")
+        if name or any(cells):
+            columns[name or f"column{at}"] = cells
+    _check_last_row(body, width, where)
+    return typed_columns(columns, [number for number, _ in body], delimiter, where)
+
+
+def _text(content: bytes, where: str) -> str:
+    try:
+        content = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
+        marked = [name for mark, name in _MARKS.items() if content.startswith(mark)]
+        if not marked and (b"\0" in content[:4096] or content[:4] == b"PK\3\4"):
+            raise QueryError(f"{where} is not CSV or Parquet. Save a spreadsheet as CSV, in UTF-8.")
+        try:
+            text = content.decode(marked[0] if marked else "utf-8-sig")
+        except UnicodeDecodeError:
+            text = content.decode("cp1252")
+    except (UnicodeDecodeError, OSError, EOFError) as error:
+        raise QueryError(f"Cannot read {where} as text ({error}). Save it as UTF-8.") from None
+    return unicodedata.normalize("NFC", text).rstrip("\x1a")
+
+
+def _fit(text: str, delimiter: str) -> tuple[bool, int, int]:
+    """How well a delimiter explains the first rows: a header, even rows, and many columns."""
+    rows = _rows(text, delimiter, "", _SAMPLED_ROWS)
+    if not rows:
+        return False, 0, 0
+    first = _header_at(rows)
+    width = len(rows[first][1])
+    even = sum(len(cells) == width for _, cells in rows[first:])
+    has_names = width > 1 and not any(map(is_value, filter(None, rows[first][1])))
+    return has_names, even, width
+
+
+def _rows(text: str, delimiter: str, where: str, limit: int | None = None) -> list[Row]:
+    """Those that are not empty. With a `limit`, a fault ends the sample."""
+    lines = io.StringIO(text if limit is None else text[: 1 << 20], newline="")
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows: list[Row] = []
+    try:
+        for cells in islice(reader, limit):
+            if any(cells := [cell.strip() for cell in cells]):
+                rows.append((reader.line_num, cells))
+    except csv.Error as error:
+        if limit is None:
+            line = rows[-1][0] + 1 if rows else 1
+            raise QueryError(f"{where} has a stray quote from line {line}: {error}.") from None
+    return rows
+
+
+def _header_at(rows: list[Row]) -> int:
+    """Titles and comments above the header fill few cells."""
+    sample = [cells for _, cells in rows[:_SAMPLED_ROWS]]
+    comments = next((at for at, cells in enumerate(sample) if not cells[0].startswith("#")), 0)
+    counts = Counter(map(len, sample[comments:]))
+    width = max(counts, key=lambda size: (counts[size], size))
+    filled = [sum(map(bool, cells)) for cells in sample]
+    most = max(count for count, cells in zip(filled, sample, strict=True) if len(cells) == width)
+    for at, cells in enumerate(sample[comments:], comments):
+        if filled[at] > most / 2 + (most > 2) / 2 and len(cells) >= min(width, most):
+            return at
+    return comments
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    return cells[: max(at + 1 for at, cell in enumerate(cells) if cell)]
+
+
+def _check_last_row(body: list[Row], width: int, where: str) -> None:
+    """A total or a note under the table would be taken for a row of it."""
+    if len(body) > 1 and width > 1:
+        (line, cells), first = body[-1], next(filter(None, body[-1][1]))
+        is_total = re.fullmatch(r"(?i)(grand |sub)?(totals?|sum|summe|gesamt)\W*", first)
+        others = (sum(map(bool, row)) for _, row in body[:-1])
+        if is_total or (sum(map(bool, cells)) == 1 and " " in first and min(others) > 1):
+            raise QueryError(
+                f"Line {line} of {where} looks like a total or a note ({first!r}). Remove it."
+            )
