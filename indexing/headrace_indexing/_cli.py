@@ -10,6 +10,7 @@ import typer
 
 import headrace_indexing
 import headrace_indexing._jobs.commands
+import headrace_indexing._selecting
 from headrace._cli import (
     AllowOption,
     BranchOption,

@@ -35,6 +35,21 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JS
 WindowOption = Annotated[
     str | None, typer.Option(metavar="DIM=N,...", help="The window's lengths.")
 ]
+SqlArgument = Annotated[str, typer.Argument(metavar="SQL", help="A condition, or a whole SELECT.")]
+StrideOption = Annotated[str | None, typer.Option(metavar="DIM=N,...", help="Default: the window.")]
+StepOption = Annotated[
+    str | None, typer.Option(metavar="DIM=N,...", help="Take every nth position.")
+]
+OffsetOption = Annotated[str | None, typer.Option(metavar="DIM=N,...", help="Where windows begin.")]
+EdgesOption = Annotated[str, typer.Option(help="'shift' adds windows that cover the far borders.")]
+GapsOption = Annotated[str, typer.Option(help="'allow' keeps windows that span missing steps.")]
+TableOption = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=PATH", help="A CSV, Parquet or Delta table.")
+]
+ParamOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=VALUE", help="For :NAME: a number, text, a JSON list, or @FILE."),
+]
 StorageOption = Annotated[
     list[str] | None,
     typer.Option("--storage-option", metavar="NAME=VALUE", help="Such as endpoint_url=URL."),
@@ -69,6 +84,37 @@ def lengths(text: str | None, flag: str) -> dict[str, int]:
         return {dim: int(n) for dim, n in pairs(text.split(",") if text else [], flag).items()}
     except (ValueError, HeadraceError):
         raise HeadraceError(f"{flag} takes lengths such as time=4,lat=128; got {text!r}.") from None
+
+
+def query_options(
+    stride: str | None,
+    step: str | None,
+    offset: str | None,
+    edges: str,
+    gaps: str,
+    tables: list[str] | None,
+    params: list[str] | None,
+) -> Any:
+    """The keyword arguments of `Dataset.query`, from their flags."""
+    spacing = {"stride": stride, "step": step, "offset": offset}
+    return {
+        **{name: lengths(text, f"--{name}") for name, text in spacing.items()},
+        "edges": edges,
+        "gaps": gaps,
+        "tables": pairs(tables, "--table"),
+        "params": {name: _parameter(text) for name, text in pairs(params, "--param").items()},
+    }
+
+
+def _parameter(text: str) -> Any:
+    try:
+        text = Path(text[1:]).read_text("utf-8-sig") if text.startswith("@") else text
+    except (OSError, UnicodeDecodeError) as error:
+        raise HeadraceError(f"Cannot read the parameter in {text[1:]}: {error}") from None
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 @app.command()
@@ -120,14 +166,18 @@ def info(
 @app.command()
 def query(
     dataset: DatasetArgument,
-    sql: Annotated[str, typer.Argument(metavar="SQL", help="A condition, or a whole SELECT.")],
+    sql: SqlArgument,
     window: WindowOption = None,
-    stride: Annotated[
-        str | None, typer.Option(metavar="DIM=N,...", help="Default: the window.")
-    ] = None,
-    gaps: Annotated[
-        str, typer.Option(help="'allow' keeps windows that span missing steps.")
-    ] = "skip",
+    stride: StrideOption = None,
+    step: StepOption = None,
+    offset: OffsetOption = None,
+    edges: EdgesOption = "drop",
+    gaps: GapsOption = "skip",
+    table: TableOption = None,
+    param: ParamOption = None,
+    estimate: Annotated[
+        bool, typer.Option("--estimate", help="Print what deciding would read, and read nothing.")
+    ] = False,
     explain: Annotated[
         bool, typer.Option("--explain", help="Print the plan, not the windows.")
     ] = False,
@@ -147,12 +197,11 @@ def query(
         raise HeadraceError(f"--output takes a .parquet or .csv file, not {output}.")
     options = pairs(storage_option, "--storage-option")
     opened = headrace.open(dataset, version, options, branch=branch, allow=allow)
-    selection = opened.query(
-        sql,
-        lengths(window, "--window"),
-        stride=lengths(stride, "--stride"),
-        gaps=gaps,  # type: ignore[arg-type]
-    )
+    asked = query_options(stride, step, offset, edges, gaps, table, param)
+    if estimate:
+        print(opened.explain(sql, lengths(window, "--window"), **asked))
+        return
+    selection = opened.query(sql, lengths(window, "--window"), **asked)
     if explain or not len(selection):
         print(selection.explain())
     if output is not None:

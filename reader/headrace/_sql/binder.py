@@ -15,13 +15,12 @@ from headrace._sql import durations, functions, literals, operators
 from headrace._sql.evaluate import constant
 from headrace._sql.expression import BOOL, INT, Expr, Join, junction, terms_of
 from headrace._sql.literals import kind_of, literal
-from headrace._sql.parse import only, refuse, text_of
+from headrace._sql.parse import DEEPEST_EXPRESSION, only, refuse, text_of
 from headrace._sql.positions import at_every_position
 from headrace._sql.scope import Scope
 from headrace._tables.database import Database
 from headrace._tables.relation import DURATION
 
-DEEPEST_EXPRESSION = 100
 # Aliases can make an expression far larger than its text.
 MOST_OPERATIONS = 100_000
 
@@ -55,7 +54,6 @@ class Binder:
         calendar = next((found.calendar for found in calendars if found and found.calendar), None)
         self.scope = Scope(database, calendar or "proleptic_gregorian", self._names)
         self.aliases: dict[str, Expr] = {}
-        self._depth = 0
         self._measures: dict[int, tuple[Expr, int, int]] = {}
 
     def condition(self, node: exp.Expr) -> Expr:
@@ -78,14 +76,10 @@ class Binder:
                 )
 
     def value(self, node: exp.Expr) -> Expr:
-        self._depth += 1
-        if self._depth > DEEPEST_EXPRESSION:
-            raise QueryError(f"An expression nests more than {DEEPEST_EXPRESSION} levels deep.")
         while isinstance(node, exp.Paren):
             node = node.this
         is_junction = isinstance(node, exp.And | exp.Or)
         expr = (None if is_junction else self.scope.label(node)) or self._dispatch(node)
-        self._depth -= 1
         self._measure(expr)
         is_bare = expr.bare_dims or expr.variables
         is_mixed = (

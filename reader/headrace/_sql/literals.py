@@ -120,7 +120,13 @@ def members(values: list[Any], dtype: np.dtype[Any]) -> tuple[Any, ...]:
 
 def warn_of_longitude_convention(name: str, coordinate: Coordinate, bound: Any) -> None:
     units = str(coordinate.attrs.get("units", "")).lower()
-    if not units.startswith(("degrees_e", "degree_e")) or not isinstance(bound, int | float):
+    names = name.lower(), coordinate.attrs.get("standard_name")
+    is_longitude = units.startswith(("degrees_e", "degree_e")) or {"lon", "longitude"} & {*names}
+    if (
+        not is_longitude
+        or coordinate.values.dtype.kind == "U"
+        or not isinstance(bound, int | float)
+    ):
         return
     low, high = coordinate.values.min(), coordinate.values.max()
     if (bound < 0 <= low and high > 180) or (bound > 180 >= high and low < 0):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import NoReturn
 
 from sqlglot import Dialect, ParseError, Token, TokenError, TokenType, exp
@@ -12,6 +12,7 @@ from headrace._errors import QueryError
 LONGEST_SQL = 1_000_000
 MOST_TOKENS = 100_000
 DEEPEST_PARENTHESES = 24
+DEEPEST_EXPRESSION = 100
 
 _DUCKDB = Dialect.get_or_raise("duckdb")
 _NESTING = {
@@ -22,6 +23,8 @@ _NESTING = {
     TokenType.R_BRACKET: -1,
     TokenType.R_BRACE: -1,
 }
+_SIGNS = {TokenType.NOT, TokenType.DASH, TokenType.PLUS, TokenType.TILDE}
+_TOO_DEEP = f"An expression nests more than {DEEPEST_EXPRESSION} levels deep."
 _CLAUSES = {
     "group": "GROUP BY is not supported. A query has a row for each window.",
     "with_": "WITH is not supported. Write the subquery where it is used.",
@@ -112,6 +115,9 @@ def _tree(sql: str) -> exp.Expr:
             raise QueryError("A query is one statement; this text has several.")
         if max(accumulate(_NESTING.get(kind, 0) for kind in kinds)) > DEEPEST_PARENTHESES:
             raise QueryError(f"The SQL nests more than {DEEPEST_PARENTHESES} parentheses deep.")
+        signs = (len(list(run)) for is_sign, run in groupby(kinds, _SIGNS.__contains__) if is_sign)
+        if max(signs, default=0) > DEEPEST_EXPRESSION:
+            raise QueryError(_TOO_DEEP)
         if kinds[0] in (TokenType.SELECT, TokenType.FROM, TokenType.WITH):
             (tree,) = _DUCKDB.parser().parse(tokens, sql)
         else:
@@ -124,9 +130,22 @@ def _tree(sql: str) -> exp.Expr:
         raise QueryError("The SQL nests too deeply.") from None
     if tree is None:
         raise QueryError(f"Cannot parse the SQL: {sql[:200]}")
+    _check_depth(tree)
     for call in tree.find_all(exp.Anonymous):
         call.set("this", call.name.removesuffix(_PLAIN_FUNCTION))
     return tree
+
+
+def _check_depth(tree: exp.Expr) -> None:
+    """A chain of ANDs, or of ORs, counts once."""
+    waiting = [(tree, 0)]
+    while waiting:
+        node, depth = waiting.pop()
+        if depth > DEEPEST_EXPRESSION:
+            raise QueryError(_TOO_DEEP)
+        for child in node.iter_expressions():
+            is_chain = isinstance(node, exp.And | exp.Or) and type(child) is type(node)
+            waiting.append((child, depth + (not is_chain)))
 
 
 def _describe(error: ParseError) -> str:
