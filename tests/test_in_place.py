@@ -209,8 +209,10 @@ def test_decoding_never_writes_past_the_declared_size(monkeypatch, name, size):
     if name == "plain zlib":
         name = "zlib"
         monkeypatch.setattr(codecs, "_libdeflate", lambda: None)
-    if name in ("lzf", "tiff_packbits"):
-        data = getattr(imagecodecs, f"{name.removeprefix('tiff_')}_encode")(bytes(size))
+    if name == "lzf":
+        data = imagecodecs.lzf_encode(bytes(size))
+    elif name == "tiff_packbits":
+        data = imagecodecs.packbits_encode(bytes(1)) * size
     else:
         data = (
             bytes(size) if name == "raw" else numcodecs.get_codec({"id": name}).encode(bytes(size))
