@@ -1,5 +1,9 @@
-"""One measurement, in a process of its own: `python -m benchmarks.measure NAME JSON`."""
+"""One measurement, in a process of its own: `python -m benchmarks.measure NAME JSON`.
 
+NAME is a function here, or `module.function` for one beside it.
+"""
+
+import importlib
 import itertools
 import json
 import math
@@ -191,4 +195,6 @@ def early_breaks(url):
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="zarr|xarray|torch")
-    print(json.dumps(globals()[sys.argv[1]](**json.loads(sys.argv[2]))))
+    module, _, name = sys.argv[1].rpartition(".")
+    functions = vars(importlib.import_module(f"benchmarks.{module}")) if module else globals()
+    print(json.dumps(functions[name](**json.loads(sys.argv[2]))))
