@@ -6,13 +6,14 @@ import pickle
 import shutil
 from datetime import UTC, date, datetime, timedelta
 
+import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable
 from typer.testing import CliRunner
 
 import headrace
 from headrace_indexing import ConflictError, Lakehouse, ingest
-from headrace_indexing._commands import app
+from headrace_indexing._cli import app
 from tests.lake import BLOCK, between, check, check_latest, packs_of, write_days
 
 
@@ -86,6 +87,20 @@ def test_deltas_own_clean_up_spares_old_versions(lake):
     table.cleanup_metadata()
     assert table.vacuum(dry_run=False) == []
     check(headrace.open(lake, "paper"), range(3))
+
+
+def test_checkpoints_hold_no_tombstones_and_old_versions_still_open(lake, web):
+    for version in range(3, 46):
+        Lakehouse(lake).restore(version % 3)
+    checkpoint = pq.read_table(lake / f"index/_delta_log/{39:020d}.checkpoint.parquet")
+    assert checkpoint["remove"].null_count == len(checkpoint)
+    assert DeltaTable(lake / "index").vacuum(dry_run=False, full=True) == []
+    for version in (None, 4, 19, 20, 38, 39):
+        web.sent()
+        ds = headrace.open(f"{web.url}/lake", version)
+        assert len(web.sent()) < 25
+        check(ds, range(3 * (ds.version % 3 + 1)))
+        assert ds.version == (version or 45)
 
 
 def test_the_log_and_the_differences(lake, tmp_path):

@@ -20,6 +20,7 @@ from headrace._format.schema import INDEX_FOLDER, PACKS_FOLDER, STAGING_FOLDER
 from headrace._index.tree import Index
 from headrace._index.versions import MAIN, table_of
 from headrace._storage.delta_log import (
+    CHECKPOINT_INTERVAL,
     LOG_FOLDER,
     RECORD_KEY,
     commit_record,
@@ -35,7 +36,7 @@ from headrace_indexing._writing.objects import remove, remove_folder, sizes_unde
 from headrace_indexing._writing.receipts import Receipts
 from headrace_indexing._writing.revision import Change, Revision
 from headrace_indexing._writing.spine import trees_in
-from headrace_indexing._writing.tables import NO_ROWS, DataFile, write_version
+from headrace_indexing._writing.tables import NO_ROWS, DataFile, write_checkpoint, write_version
 
 __all__ = ["JOB_ID", "Change", "ConflictError", "Job"]
 
@@ -43,6 +44,8 @@ __all__ = ["JOB_ID", "Change", "ConflictError", "Job"]
 JOB_ID = re.compile(r"([0-9a-f]{16})-[0-9a-f]{16}")
 
 _MOST_REBASES = 100
+# An entry with more takes longer to read than a checkpoint.
+_MANY_ACTIONS = 100
 _TRIES_WITH_NO_ANSWER = 3
 _LONGEST_BACKOFF_SECONDS = 2.0
 
@@ -200,6 +203,9 @@ class Job:
                 raise StorageError(f"Cannot commit to {table}: {cause}")
         self._has_committed = True
         self._remove_index_files({file.path for file in added})
+        if (version + 1) % CHECKPOINT_INTERVAL == 0 or len(added) + len(removed) > _MANY_ACTIONS:
+            with contextlib.suppress(HeadraceError):
+                write_checkpoint(table, version)
         return version
 
     def _remove_index_files(self, keep: set[str]) -> None:

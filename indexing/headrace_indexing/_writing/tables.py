@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import time
 from collections.abc import Iterable, Sequence
@@ -18,6 +17,7 @@ from deltalake import Schema
 from deltalake.transaction import (
     AddAction,
     CommitProperties,
+    PostCommitHookProperties,
     RemoveAction,
     create_table_with_add_actions,
 )
@@ -32,6 +32,7 @@ from headrace._storage.delta_log import (
     Snapshot,
     checkpoint_name,
     entry_name,
+    open_log,
 )
 from headrace._storage.fetcher import Fetcher
 from headrace._storage.location import Location
@@ -120,21 +121,38 @@ def write_version(
             raise StorageError(f"The table {log.location} has disappeared.")
         removals = [RemoveAction(path, True, now) for path in removed]
         table.create_write_transaction(
-            [*actions, *removals], "append", schema, commit_properties=properties
+            [*actions, *removals],
+            "append",
+            schema,
+            commit_properties=properties,
+            post_commithook_properties=PostCommitHookProperties(create_checkpoint=False),
         )
     if log.is_copy:
-        _publish(log, 0 if after is None else after + 1, single_writer)
+        name = entry_name(0 if after is None else after + 1)
+        entry, content = (
+            log.location / LOG_FOLDER / name,
+            Path(log.uri, LOG_FOLDER, name).read_bytes(),
+        )
+        if not create(entry, content, single_writer=single_writer):
+            raise StorageError(f"{entry} exists.")
 
 
-def _publish(log: DeltaLog, version: int, single_writer: bool) -> None:
-    """Send a commit that was made in a local copy to the store, unless a rival's is there."""
-    local, folder = Path(log.uri, LOG_FOLDER), log.location / LOG_FOLDER
-    entry = entry_name(version)
-    if not create(folder / entry, (local / entry).read_bytes(), single_writer=single_writer):
-        raise StorageError(f"{folder / entry} exists.")
-    with contextlib.suppress(FileNotFoundError):
-        for name in (checkpoint_name(version), LAST_CHECKPOINT):
-            (folder / name).write((local / name).read_bytes())
+def write_checkpoint(table: Location, version: int) -> None:
+    """Delta's own, without its tombstones.
+
+    These never expire here, so every `open` would read one for each file there has ever been.
+    Only Delta's VACUUM uses them, and it spares any file that is younger than the retention.
+    """
+    with table.errors("write a checkpoint of"), open_log(table, version, copy=True) as log:
+        loaded = log.load(version)
+        assert loaded is not None
+        loaded.create_checkpoint()
+        actions = pq.read_table(Path(log.uri, LOG_FOLDER, checkpoint_name(version)))
+    actions, sink = actions.filter(pc.field("remove").is_null()), pa.BufferOutputStream()
+    pq.write_table(actions, sink, compression="zstd", write_statistics=False, store_schema=False)
+    (table / LOG_FOLDER / checkpoint_name(version)).write(memoryview(sink.getvalue()))
+    pointer = {"version": version, "size": len(actions)}
+    (table / LOG_FOLDER / LAST_CHECKPOINT).write(json.dumps(pointer).encode())
 
 
 def _statistics(file: DataFile) -> str:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +21,7 @@ import pyarrow as pa
 
 from headrace._arrays import Array
 from headrace._errors import HeadraceError, StorageError
-from headrace._format.schema import KEY_COLUMNS
+from headrace._format.schema import KEY_COLUMNS, TABLE_PROPERTIES
 from headrace._storage import process
 from headrace._storage.location import Location
 
@@ -31,6 +32,7 @@ LOG_FOLDER = "_delta_log"
 LAST_CHECKPOINT = "_last_checkpoint"
 # The key of a commit's own record in Delta's `commitInfo`.
 RECORD_KEY = "headrace"
+CHECKPOINT_INTERVAL = int(TABLE_PROPERTIES["delta.checkpointInterval"])
 _INT64 = np.iinfo(np.int64)
 
 
@@ -180,11 +182,20 @@ def _copy_log(log: Location, folder: Path, version: int | None) -> None:
             (folder / name).write_bytes(content)
         return content is not None
 
-    checkpoint = json.loads(read_if_present(log / LAST_CHECKPOINT) or "{}").get("version", 0)
-    usable = checkpoint and (version is None or checkpoint <= version)
-    at = checkpoint if usable and copy(checkpoint_name(checkpoint)) else 0
-    while (version is None or at <= version) and copy(entry_name(at)):
-        at += 1
+    checkpoint = json.loads(read_if_present(log / LAST_CHECKPOINT) or "{}").get("version", -1)
+    if version is not None and version < checkpoint:
+        checkpoint = (version + 1) // CHECKPOINT_INTERVAL * CHECKPOINT_INTERVAL - 1
+    at = checkpoint + 1 if checkpoint >= 0 and copy(checkpoint_name(checkpoint)) else 0
+    stop, count = _INT64.max if version is None else version + 1, 1
+    with ThreadPoolExecutor(CHECKPOINT_INTERVAL) as pool:
+        while names := list(map(entry_name, range(at, min(at + count, stop)))):
+            found = list(pool.map(copy, names))
+            if not all(found):
+                # What was committed meanwhile, after a gap.
+                for name in names[found.index(False) :]:
+                    (folder / name).unlink(missing_ok=True)
+                return
+            at, count = at + count, min(4 * count, CHECKPOINT_INTERVAL)
 
 
 def _load_in_new_process(location: Location, version: int | None) -> Snapshot | None:
