@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import headrace
 from headrace_indexing import Lakehouse, ingest
-from headrace_indexing._jobs.commands import app
+from headrace_indexing._cli import app
 from headrace_indexing._jobs.config import Config, ingest_arguments
 from headrace_indexing._jobs.model import IngestOptions
 from tests.lake import EPOCH, check_latest, write_days
@@ -90,6 +90,7 @@ def test_nothing_is_guessed_at(tmp_path, content):
         (JOB.replace("  y", "\ty"), "line 6: this is not YAML.*Indent with spaces"),
         (JOB.replace("  y", "\xa0\xa0y"), r"line 6: a stray U\+00A0"),
         (JOB.replace("lake", "\u201clake\u201d"), r"line 2: a stray U\+201C"),
+        (JOB.replace(": lake", ":\xa0lake"), "Line 2 has a no-break space"),
         (JOB.replace("-9999", "-9,999"), "line 7: 'nodata'"),
         (JOB + "engine: sprak", "line 8: 'engine': .* 'local' or 'spark'"),
         (JOB + "replace: maybe", "'replace': .* boolean"),
@@ -148,7 +149,7 @@ def test_a_job_takes_late_files_and_is_kept_up(tmp_path):
     assert on_day("pending", 4) == {"version": 0, "files": late[1:]}
     assert [on_day("ingest", 4)["version"] for _ in range(2)] == [1, 1]
     assert "2 blocks" in run("job", "verify", file, "--since=0")
-    assert "Version 2: 2 added" in run("job", "ingest", file)
+    assert "Version 2: 2 added" in run("ingest", "--config", file)
 
     assert "Removed 3 versions" in run("job", "upkeep", file)
     assert run("job", "status", file, "--json")["version"] == 3

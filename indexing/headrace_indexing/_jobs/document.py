@@ -34,6 +34,10 @@ class Document:
             mark = error.problem_mark or error.context_mark
             cause = ", ".join(filter(None, [error.context, error.problem]))
             advice = " Indent with spaces." * ("'\\t'" in cause)
+            lines = content.decode(errors="replace").splitlines()
+            for number, line in enumerate(lines, 1):
+                if ":\xa0" in line and not advice:
+                    advice = f" Line {number} has a no-break space after its colon."
             raise HeadraceError(
                 f"{file}, line {mark.line + 1 if mark else 1}: this is not YAML: {cause}.{advice}"
             ) from None
