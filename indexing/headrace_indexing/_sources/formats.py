@@ -93,6 +93,8 @@ def _open(file: SourceFile, header_only: bool, stack: contextlib.ExitStack) -> S
     if file.folder_format is not None:
         return _FOLDERS[file.folder_format](file.location)
     filesystem, path = file.location.filesystem()
+    # An archive closes when its file system is dropped.
+    stack.callback(id, filesystem)
     is_local = file.location.protocol == "file"
     reading = ("blockcache", 256 * KIB) if header_only else ("readahead", 4 * MIB)
     stream: IO[bytes] = stack.enter_context(
