@@ -1,10 +1,7 @@
-"""One measurement of sources in place: `python -m benchmarks.archives NAME JSON`."""
+"""Measurements of sources in place, and of archives of many files."""
 
-import json
 import shutil
-import sys
 import time
-import warnings
 
 import numpy as np
 
@@ -132,8 +129,3 @@ def small_files(count, in_place):
     np.testing.assert_array_equal(headrace.open(dataset, allow=folder)["v"].read(), values)
     shutil.rmtree(dataset)
     return {"seconds": seconds}
-
-
-if __name__ == "__main__":
-    warnings.filterwarnings("ignore", module="zarr|xarray|torch")
-    print(json.dumps(globals()[sys.argv[1]](**json.loads(sys.argv[2]))))

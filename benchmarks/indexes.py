@@ -98,7 +98,11 @@ def _rows(job, segment, tree, first_slab, shape, grid, hot, packs):
     ends = np.cumsum(sizes.reshape(len(packs), -1), axis=1).ravel()
     columns = {
         **dict.fromkeys(("level", "missing", "pos_inf", "neg_inf"), 0),
-        "tree": tree, "segment": segment, "valid": _CELLS, "nonzero": _CELLS, "blocks": 1,
+        "tree": tree,
+        "segment": segment,
+        "valid": _CELLS,
+        "nonzero": _CELLS,
+        "blocks": 1,
     }
     columns = {name: np.full(len(pack), value) for name, value in columns.items()} | {
         "node": nodes,

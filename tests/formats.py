@@ -41,8 +41,8 @@ def netcdf(path, values, format="NETCDF4", unlimited=(), **storage):
     return "v"
 
 
-def hdf5(path, values, order="<", userblock=0, **storage):
-    with h5py.File(path, "w", userblock_size=userblock) as file:
+def hdf5(path, values, order="<", userblock=0, libver=None, **storage):
+    with h5py.File(path, "w", userblock_size=userblock, libver=libver) as file:
         stored = values.astype(values.dtype.newbyteorder(order))
         file.create_dataset("deep/down/v", data=stored, **storage)
     return "deep/down/v"
@@ -151,6 +151,10 @@ FORMATS = {
     "netcdf4 contiguous": _file(netcdf, contiguous=True),
     "hdf5 big-endian": _file(hdf5, order=">", userblock=512, chunks=CHUNKS, dtypes=("i2", "f8")),
     "hdf5 after a user block": _file(hdf5, userblock=1024, dtypes=("?", "f2")),
+    "hdf5 growing": _file(hdf5, libver="latest", chunks=CHUNKS, maxshape=(None, 37, 21)),
+    "hdf5 growing twice": _file(hdf5, libver="latest", chunks=CHUNKS, maxshape=(9, None, None)),
+    "hdf5 growing inside": _file(hdf5, chunks=CHUNKS, maxshape=(5, None, 21)),
+    "hdf5 with room": _file(hdf5, libver="latest", chunks=CHUNKS, maxshape=(9, 99, 99)),
     "hdf5 lzf": _file(hdf5, compression="lzf", shuffle=True, chunks=(5, 37, 21)),
     "hdf5 blosc": _file(hdf5, chunks=CHUNKS, **hdf5plugin.Blosc()),
     "hdf5 zstd": _file(hdf5, chunks=CHUNKS, **hdf5plugin.Zstd()),

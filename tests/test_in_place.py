@@ -181,6 +181,17 @@ def test_zarr_chunks_and_shards_that_were_never_written(tmp_path):
         check_variable(ds, name, array[:])
 
 
+def test_chunks_that_hdf5_lists_wrongly_are_never_misread(tmp_path):
+    layout = {"libver": "latest", "chunks": (2, 16, 16), "maxshape": (5, None, 21)}
+    name = formats.hdf5(tmp_path / "a.h5", VALUES, **layout)
+    try:
+        ds = ingested(tmp_path / "a.h5", tmp_path / "ds", True)
+    except headrace.HeadraceError as error:
+        assert "to copy it" in str(error)
+        ds = ingested(tmp_path / "a.h5", tmp_path / "ds")
+    check_variable(ds, name, VALUES)
+
+
 def test_a_url_with_a_secret_is_not_stored(tmp_path, web):
     np.save(tmp_path / "a.npy", VALUES)
     with pytest.raises(headrace.HeadraceError, match=r"query.*to copy it") as caught:

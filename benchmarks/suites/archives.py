@@ -1,31 +1,20 @@
 """Sources that are indexed in place, and archives of many files."""
 
-import json
 import statistics
-import subprocess
-import sys
 from functools import partial
 
-from benchmarks import archives, field
+from benchmarks import archives
 from benchmarks.stores import store
 from benchmarks.suites.streaming import NEAR_SWEEPS, tensorstore_sweep
 
 
-def measure(function, **arguments):
-    command = [sys.executable, "-m", "benchmarks.archives", function, json.dumps(arguments)]
-    result = json.loads(subprocess.check_output(command))
-    print(f"  {function} {arguments}: {result}", file=sys.stderr, flush=True)
-    return result
-
-
 def indexed(run, name, label):
-    rate = measure("prepare", name=name)["rate"]
+    rate = run.measure("archives.prepare", name=name)["rate"]
     run.note(f"Indexing {label} in place", f"{rate:,.0f} MB/s")
 
 
-def rate(function, source, **arguments):
-    field.warm(archives.SOURCES[source])
-    return measure(function, **arguments)["rate"]
+def rate(run, function, source, **arguments):
+    return run.measure(f"archives.{function}", [archives.SOURCES[source]], **arguments)["rate"]
 
 
 def zarr_in_place(run, name, folder):
@@ -39,7 +28,7 @@ def zarr_in_place(run, name, folder):
             ]
 
         contenders = {
-            "ours": partial(rate, "headrace", name, url=url, name=name, seconds=run.seconds)
+            "ours": partial(rate, run, "headrace", name, url=url, name=name, seconds=run.seconds)
         }
         for order in ("permutation", "headrace"):
             sweep = tensorstore_sweep(order, *NEAR_SWEEPS["blocks"])
@@ -63,11 +52,13 @@ def unsharded_zarr(run):
 def netcdf(run):
     indexed(run, "netcdf", "NetCDF 4")
     with store(delay=0.02) as url:
-        xarray = partial(rate, "xarray", "netcdf", url=url)
+        xarray = partial(rate, run, "xarray", "netcdf", url=url)
         sweep = [{"engine": e, "workers": n} for e in ("h5netcdf", "netcdf4") for n in (16, 32, 64)]
         best = max(sweep, key=lambda tried: xarray(seconds=4, **tried))
         rates = run.paired(
-            ours=partial(rate, "headrace", "netcdf", url=url, name="netcdf", seconds=run.seconds),
+            ours=partial(
+                rate, run, "headrace", "netcdf", url=url, name="netcdf", seconds=run.seconds
+            ),
             best=partial(xarray, seconds=run.seconds, **best),
             usual=partial(xarray, seconds=run.seconds, **{**best, "workers": 4}),
         )
@@ -80,7 +71,7 @@ def small_files(run):
     for in_place in (False, True):
         found = run.paired(
             **{
-                str(n): partial(measure, "small_files", count=n, in_place=in_place)
+                str(n): partial(run.measure, "archives.small_files", count=n, in_place=in_place)
                 for n in archives.FILE_COUNTS
             }
         )

@@ -32,7 +32,6 @@ _MAGIC = {
 }
 _FILES: dict[str, Callable[[IO[bytes], int], Source]] = {
     "netcdf3": open_netcdf3,
-    "hdf5": lambda stream, _: Hdf5(stream),
     "tiff": Tiff,
     "nifti": open_nifti,
     "npy": open_npy,
@@ -106,5 +105,7 @@ def _open(file: SourceFile, header_only: bool, stack: contextlib.ExitStack) -> S
     stream.seek(0)
     if (name := format_of(head)) is None:
         raise ValueError(why_not_read(head))
-    # HDF5's own driver is faster than calls back into Python.
-    return Hdf5(path) if name == "hdf5" and is_local else _FILES[name](stream, file.size)
+    if name == "hdf5":
+        # HDF5's own driver is faster than calls back into Python.
+        return Hdf5(path if is_local else stream, f"{file} {file.identity}")
+    return _FILES[name](stream, file.size)

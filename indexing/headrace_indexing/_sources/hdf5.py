@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 
@@ -37,10 +37,17 @@ _BOOKKEEPING = {
 }
 _FIRST_THIRD_PARTY_FILTER = 256
 _CODECS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32000: "lzf", 32001: "blosc", 32015: "zstd"}
+_TABLES_KEPT = 4
+
+# By each chunk's start: the mask of filters that it skips, its offset and its size.
+_ChunkTable: TypeAlias = dict[tuple[int, ...], tuple[int, int, int]]
+_tables: dict[tuple[str, str], _ChunkTable] = {}
 
 
 class Hdf5:
-    def __init__(self, file: IO[bytes] | str) -> None:
+    def __init__(self, file: IO[bytes] | str, version: str) -> None:
+        """`version` differs for any other file, and for this one once it has changed."""
+        self._version = version
         self._h5py = require("h5py", "ingest", "Reading HDF5 and NetCDF 4")
         self._stream = file
         self._datasets: dict[str, Any] = {}
@@ -129,14 +136,23 @@ class Hdf5:
                 offset, size = dataset.id.get_offset(), dataset.id.get_storage_size()
                 # A compact dataset is stored inside its header.
                 return Chunk(start, whole, offset or 0, size if offset else 0) if size else None
-            found = dataset.id.get_chunk_info_by_coord(start)
-            if found.byte_offset is None:
+            if (found := self._chunk_table(path).get(start)) is None:
                 return None
-            used = tuple(c for bit, c in enumerate(codecs) if not found.filter_mask >> bit & 1)
-            encoding = replace(whole, codecs=used) if found.filter_mask else whole
-            return Chunk(start, encoding, found.byte_offset, found.size)
+            skipped, offset, size = found
+            used = tuple(codec for bit, codec in enumerate(codecs) if not skipped >> bit & 1)
+            return Chunk(start, replace(whole, codecs=used) if skipped else whole, offset, size)
 
         return list(map(locate, boxes))
+
+    def _chunk_table(self, path: str) -> _ChunkTable:
+        """Kept for the process's next task: HDF5 walks its whole index to find any one chunk."""
+        if (table := _tables.get((self._version, path))) is None:
+            found: _ChunkTable = {}
+            self._dataset(path).id.chunk_iter(lambda info: found.__setitem__(info[0], info[1:]))
+            table = _tables[self._version, path] = found
+            for oldest in list(_tables)[:-_TABLES_KEPT]:
+                _tables.pop(oldest, None)
+        return table
 
     def _dataset(self, path: str) -> Any:
         if path not in self._datasets:
@@ -155,7 +171,9 @@ class Hdf5:
         is_number = isinstance(stored, self._h5py.h5t.TypeIntegerID | self._h5py.h5t.TypeFloatID)
         if is_number and stored.get_precision() != 8 * dataset.dtype.itemsize:
             reason = f"its numbers have {stored.get_precision()} bits"
-        return Storage(dataset.chunks, is_raw=not codecs, copy_only=reason)
+        # In its newer file format, HDF5 mixes up the chunks' places when it lists such an array's.
+        is_doubted = dataset.maxshape.count(None) == 1 and dataset.maxshape[0] is not None
+        return Storage(dataset.chunks, None, not codecs, reason, is_doubted)
 
     def close(self) -> None:
         self._file.close()

@@ -43,6 +43,8 @@ class Storage:
     is_raw: bool = False
     # Why the reader could not stream it from where it is.
     copy_only: str | None = None
+    # Whether the library may give wrong addresses, so that every chunk must be checked.
+    is_doubted: bool = False
 
 
 @dataclass(frozen=True)

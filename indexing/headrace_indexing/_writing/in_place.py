@@ -47,13 +47,16 @@ class _Indexer:
     def blocks(self, boxes: Sequence[Box]) -> Iterator[Block]:
         located = zip(self._source.locate(self._array.path, boxes), boxes, strict=True)
         chunks = [chunk and _narrowed(chunk, box) for chunk, box in located]
-        for box, chunk, data in zip(
-            boxes, chunks, _bytes_of(self._array.file, chunks), strict=True
-        ):
+        fetched = zip(boxes, chunks, _bytes_of(self._array.file, chunks), strict=True)
+        for number, (box, chunk, data) in enumerate(fetched):
+            # The first block is where a wrong order of chunks would show least.
+            if number == 2 * len(boxes) // 3 > 0:
+                self._checked.clear()
             if chunk is not None and data is not None:
                 yield self._addressed(box, chunk, data)
                 continue
-            if chunk is not None and chunk.length == 0:
+            # In a folder, each look at an absent chunk would be one more request.
+            if self._array.file.folder_format is None:
                 stored = self._by_library(box)
             else:
                 if self._unwritten is None:
@@ -110,9 +113,10 @@ class _Indexer:
         return self._texts[key]
 
     def _compare_with_library(self, box: Box, encoding: Encoding, stored: Array) -> None:
-        """Once for each way of storing, so that what was not foreseen is refused, not misread."""
+        """For a sample of blocks, so that what was not foreseen is refused, not misread."""
         kind = repr((encoding.dtype, encoding.codecs, encoding.axes))
-        if kind not in self._checked and stored.min() != stored.max():
+        is_sample = kind not in self._checked and stored.min() != stored.max()
+        if is_sample or self._array.storage.is_doubted:
             self._checked.add(kind)
             if self._by_library(box).tobytes() != stored.tobytes():
                 raise SourceError(
