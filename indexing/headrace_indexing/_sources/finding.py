@@ -31,7 +31,7 @@ _MARKED_BY_JSON = {
     "info": ("precomputed", {"scales"}),
 }
 _LARGEST_JSON = 16 * MIB
-_LOOKED_AT_ONCE = 16
+LOOKED_AT_ONCE = 16
 
 
 class NoSources(SourceError):
@@ -90,15 +90,21 @@ class _Finder:
 
     def _on_the_web(self) -> SourceFile:
         filesystem, pattern = self._filesystem, self._pattern
-        info = filesystem.info(self._path) if filesystem.exists(self._path) else None
+        try:
+            info = filesystem.info(self._path) | {"name": self._path, "type": "file"}
+        except FileNotFoundError as error:
+            info, cause = None, error.__cause__
         # A folder has no reply of its own, or a page that lists it.
-        if info is None or not self._is_array(info | {"name": self._path, "type": "file"}):
+        if info is None or not (_has_array_extension(str(pattern)) or self._is_array(info)):
             for name in (*METADATA_FILES, *_MARKED_BY_JSON):
                 url = (pattern / name).url
                 if filesystem.exists(url) and (format := self._folder_format({name: url}.get)):
                     identity = identity_of(filesystem.info(url))
                     return SourceFile(pattern, identity, 0, format, pattern.url)
         if info is None:
+            # fsspec calls every failure a missing file.
+            if getattr(cause, "status", None) != 404:
+                raise ValueError(cause)
             raise NoSources(f"The source {pattern} does not exist.")
         if info["size"] is None:
             raise ValueError("the server does not tell its size")
@@ -120,7 +126,7 @@ class _Finder:
             and entry["name"].rstrip("/") != folder.rstrip("/")
         ]
         unknown = [e for e in entries if not (_is_folder(e) or _has_array_extension(e["name"]))]
-        with ThreadPoolExecutor(_LOOKED_AT_ONCE) as pool:
+        with ThreadPoolExecutor(LOOKED_AT_ONCE) as pool:
             verdicts = zip(unknown, pool.map(self._is_array, unknown), strict=True)
             others = {entry["name"] for entry, is_array in verdicts if not is_array}
         for entry in entries:

@@ -7,13 +7,14 @@ import os
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
 from headrace._errors import HeadraceError, SourceError
 from headrace._storage.location import Location
 from headrace_indexing._sources.files import SourceFile
-from headrace_indexing._sources.finding import find_sources
+from headrace_indexing._sources.finding import LOOKED_AT_ONCE, find_sources
 from headrace_indexing._sources.objects import Objects, is_array_object
 
 _NAMED = re.compile(r"([^=/:*?]+)=(.+)", re.DOTALL)
@@ -53,14 +54,19 @@ def given_sources(sources: Any, name: str | None = None) -> Iterator[Given]:
 def files_of(
     given: Iterable[Given], options: Mapping[str, Any], dataset: Location, passed_over: list[str]
 ) -> list[SourceFile]:
-    found: dict[str, SourceFile] = {}
-    for source in given:
-        location = Location.parse(source.url, options)
+    def find(source: Given) -> tuple[list[SourceFile], list[str]]:
+        location, others = Location.parse(source.url, options), list[str]()
         if source.array is None:
-            files = find_sources([location], dataset, passed_over)
-        else:
-            with location.errors("read", SourceError):
-                files = [SourceFile(location, source.url, 0, objects=Objects.of(source.array))]
+            return find_sources([location], dataset, others), others
+        with location.errors("read", SourceError):
+            return [SourceFile(location, source.url, 0, objects=Objects.of(source.array))], []
+
+    given = list(given)
+    with ThreadPoolExecutor(LOOKED_AT_ONCE) as pool:
+        results = list(pool.map(find, given))
+    found: dict[str, SourceFile] = {}
+    for source, (files, others) in zip(given, results, strict=True):
+        passed_over += others
         for file in files:
             if found.setdefault(str(file), replace(file, name=source.name)).name != source.name:
                 raise HeadraceError(

@@ -36,7 +36,7 @@ class Zarr:
 
     def contents(self) -> Contents:
         contents, groups = Contents(), {}
-        with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(_OPENED_AT_ONCE) as pool:
+        with self._quietly(), ThreadPoolExecutor(_OPENED_AT_ONCE) as pool:
             for path, node in self._walk(pool, "", self._node("")):
                 name = path or BARE_ARRAY
                 if isinstance(node, self._zarr.Group):
@@ -66,9 +66,13 @@ class Zarr:
     def close(self) -> None:
         pass
 
+    def _quietly(self) -> warnings.catch_warnings[None]:
+        """Only zarr's own, since threads that overlap here can leave the filter in force."""
+        return warnings.catch_warnings(action="ignore", category=self._zarr.errors.ZarrUserWarning)
+
     def _array(self, path: str) -> Any:
         if path not in self._arrays:
-            with warnings.catch_warnings(action="ignore"):
+            with self._quietly():
                 array = self._zarr.open_array(self._store, path=path, mode="r")
             if _holds_objects(array):
                 raise ValueError(f"{path!r} is pickled, or holds Python objects")

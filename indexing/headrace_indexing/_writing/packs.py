@@ -21,7 +21,7 @@ from headrace_indexing._writing.in_place import blocks_in_place
 from headrace_indexing._writing.rows import block_statistics, rows_table
 from headrace_indexing._writing.values import Block, BlockMaker
 
-__all__ = ["Block", "run_task", "write_blocks"]
+__all__ = ["Block", "encoding_for", "is_constant", "run_task", "write_blocks"]
 
 BLOSC_LZ4 = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 1, "blocksize": 0}
 
@@ -54,7 +54,7 @@ def _write(task: Task, blocks: Iterable[tuple[list[int], Block]]) -> pa.Table:
     rows, places, packs = [], [], _Packs(task)
     for place, block in blocks:
         row = block_statistics(block.values, task.variable) | {"bytes": 0}
-        if not _is_constant(row, block.values):
+        if not is_constant(row, block.values):
             row |= block.address or packs.add(block)
         rows.append(row)
         places.append(place)
@@ -85,7 +85,7 @@ class _Packs:
         if self._size > TASK_BYTES:
             self.flush()
         stored = block.values if block.stored is None else block.stored
-        encoding, text = _encoding(stored.dtype.str, block.rules)
+        encoding, text = encoding_for(stored.dtype.str, block.rules)
         data, offset = encoding.encode(stored), self._size
         self._waiting.append(data)
         self._size += len(data)
@@ -104,7 +104,7 @@ class _Packs:
         self._key = f"{self._task.key}.{self._count}"
 
 
-def _is_constant(row: dict[str, Any], values: Array) -> bool:
+def is_constant(row: dict[str, Any], values: Array) -> bool:
     """Whether the row alone gives every bit of the block."""
     if not row["valid"]:
         return True
@@ -116,6 +116,6 @@ def _is_constant(row: dict[str, Any], values: Array) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _encoding(dtype: str, rules: ValueRules | None) -> tuple[Encoding, str]:
+def encoding_for(dtype: str, rules: ValueRules | None) -> tuple[Encoding, str]:
     encoding = Encoding(dtype, (BLOSC_LZ4,), rules)
     return encoding, encoding.to_json()
