@@ -6,7 +6,7 @@ import pytest
 import headrace
 from headrace_indexing import Lakehouse, ingest
 from headrace_indexing._writing import receipts
-from tests.files import index_rows, write_netcdf
+from tests.files import index_rows, read_by_the_format_doc, write_netcdf
 from tests.lake import (
     BLOCK,
     SOAK,
@@ -46,6 +46,7 @@ def test_backfills_go_before_between_and_inside_segments(tmp_path, lake):
 
     check_latest(lake, range(23))
     check(headrace.open(lake, 0), [*range(4, 9), *range(14, 20)])
+    np.testing.assert_array_equal(read_by_the_format_doc(lake, "a"), values_of("a", range(23)))
     # A pack for each of the five runs: the block that the backfill cut was only cropped.
     assert len(packs_of(lake)) == len(first_packs) + 5
     assert 0 not in changed_rows(lake, 2)[0]
@@ -247,8 +248,9 @@ def test_an_interrupted_job_resumes_from_its_finished_tasks(tmp_path, lake, monk
 def test_blocks_in_place_are_cropped_where_they_lie(tmp_path, lake):
     (sources := tmp_path / "sources").mkdir()
     ingest(write_days(sources, range(10)), lake, in_place=True)
-    with pytest.raises(headrace.HeadraceError, match="allow"):
-        Lakehouse(lake).delete(between(2, 4))
+    for use in (lambda: Lakehouse(lake).delete(between(2, 4)), Lakehouse(lake).verify):
+        with pytest.raises(headrace.HeadraceError, match="allow"):
+            use()
     lakehouse = Lakehouse(lake, allow=sources)
     lakehouse.delete(between(2, 4))
     before = files_of(sources)

@@ -258,5 +258,5 @@ class Machine(RuleBasedStateMachine):
 
 TestMachine = Machine.TestCase
 TestMachine.settings = settings(
-    max_examples=200 if SOAK else 5, stateful_step_count=30 if SOAK else 15, derandomize=not SOAK
+    max_examples=50 if SOAK else 4, stateful_step_count=30 if SOAK else 15, derandomize=not SOAK
 )

@@ -8,8 +8,9 @@ import pytest
 from deltalake import DeltaTable
 
 import headrace
-from headrace_indexing import ingest
+from headrace_indexing import Lakehouse, ingest
 from tests.files import index_rows, starts, write_netcdf
+from tests.lake import check_latest, packs_of, write_days
 
 BLOCK = {"time": 2, "y": 3, "x": 3}
 
@@ -108,3 +109,26 @@ def test_missing_java_is_one_line(field_file, tmp_path):
     assert finished.returncode == 1
     assert len(finished.stderr.splitlines()) == 1
     assert "needs Java" in finished.stderr
+
+
+def test_backfills_and_upkeep_on_spark(spark, tmp_path):
+    lake, lakehouse = tmp_path / "lake", Lakehouse(tmp_path / "lake", engine="spark")
+    ingest([write_days(tmp_path, days, "a n") for days in (range(3), range(5, 9))], lake)
+    ingest(write_days(tmp_path, range(3, 5), "a n"), lake, engine="spark")
+    assert lakehouse.reblock({"time": 4, "x": 3}) == 2
+    ingest(write_days(tmp_path, [9], "a n"), lake)
+    assert lakehouse.compact() == 4
+    assert lakehouse.vacuum("0", delete=True).versions == {"main": [0, 1, 2, 3]}
+    found = lakehouse.verify()
+
+    assert (found.problems, found.blocks, len(packs_of(lake))) == ([], 12, 2)
+    check_latest(lake, range(10), a=0, n=0)
+    # Past a checkpoint that has no tombstones.
+    for day in range(10, 18):
+        ingest(write_days(tmp_path, [day], "a n"), lake)
+        Lakehouse(lake).compact()
+    table = spark.read.format("delta")
+    for version, days in ((20, 18), (5, 11)):
+        rows = table.option("versionAsOf", version).load(f"{lake}/index")
+        cells = rows.where("level = 0 AND variable = 'a'").selectExpr("sum(valid + missing)")
+        assert cells.first()[0] == 5 * days

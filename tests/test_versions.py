@@ -171,10 +171,12 @@ def test_a_branch_is_worked_on_and_fast_forwarded(tmp_path, request, store):
     assert not list(tmp_path.glob("lake/branches/*"))
 
 
-def test_a_branch_stays_itself_when_pickled(lake):
+def test_a_branch_stays_itself_when_pickled_or_saved(lake, tmp_path):
     Lakehouse(lake).branch("old", 1)
     ds = headrace.open(lake, branch="old")
     check(pickle.loads(pickle.dumps(ds)), range(6))
+    ds.query(window={"time": 1}).save(tmp_path / "saved")
+    assert len(headrace.load_selection(tmp_path / "saved")) == 6
     for name in ("old", "main"):
         with pytest.raises(headrace.HeadraceError, match="already"):
             Lakehouse(lake).branch(name)

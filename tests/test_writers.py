@@ -1,8 +1,8 @@
 """Several writers at once: rebases, conflicts, lost replies, and stores that cannot arbitrate."""
 
-import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -210,6 +210,7 @@ def test_four_writers_and_a_streaming_reader(forgetful, spark, tmp_path):
                 assert "no Headrace dataset" in str(error) and not seen
                 if all(process.poll() is not None for process in others):
                     return
+                time.sleep(0.02)
                 continue
             days = np.array(days_of(ds))
             assert len(days) == 3 * (ds.version + 1)
@@ -218,7 +219,7 @@ def test_four_writers_and_a_streaming_reader(forgetful, spark, tmp_path):
                     expected = values_of(name, days[batch["_origin"][:, 0]])
                     np.testing.assert_array_equal(batch[name][:, 0], expected)
             seen.add(ds.version)
-            os.sched_yield()
+            time.sleep(0.2)
 
     def release_the_others(count):
         for process in others:

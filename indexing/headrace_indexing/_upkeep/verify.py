@@ -25,6 +25,7 @@ from headrace._format.schema import (
     TILE_COLUMNS,
 )
 from headrace._index.tree import Index
+from headrace._storage.outside import follow
 from headrace_indexing._editing.blocks import rows_of, visit_blocks
 from headrace_indexing._engines import Engine
 from headrace_indexing._writing.records import sources_taken
@@ -169,6 +170,9 @@ class _Checker:
         def measure(number: int, values: Array) -> None:
             found[number] = block_statistics(np.ascontiguousarray(values), variable)
 
+        # A place that the user has not allowed is an error, and no fault of the dataset.
+        for store in pc.unique(rows["store"]).drop_null().to_pylist():
+            follow(self._index.location, self._manifest.stores, store)
         try:
             visit_blocks(self._index, variable, rows, measure)
         except StorageError as error:
