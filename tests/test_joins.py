@@ -105,6 +105,13 @@ def test_csv_that_cannot_be_trusted_names_the_cause(ds, tmp_path, content, messa
         ds.query(JOINED, WINDOW, tables={"storms": tmp_path / "storms.csv"})
 
 
+def test_a_table_with_no_rows_matches_nothing(ds, tmp_path):
+    (tmp_path / "storms.csv").write_text(CLEAN.splitlines()[0])
+    tables = {"storms": tmp_path / "storms.csv"}
+    assert len(ds.query(JOINED, WINDOW, tables=tables)) == 0
+    assert len(ds.query(f"NOT EXISTS (FROM storms s WHERE {NEAR})", WINDOW, tables=tables)) == 24
+
+
 def test_labels_arrive_in_batches_and_outlast_the_table(ds, field, tmp_path):
     (tmp_path / "storms.csv").write_text(CLEAN)
     sql = f"""SELECT v, s.name, s.time AS struck, coalesce(s.y, -1) AS row, max(v) / s.wind AS ratio

@@ -60,6 +60,14 @@ class Condition:
             self._reaches[join] = Reach.of(join, self.coordinates)
         return self._reaches[join]
 
+    def as_set(self, term: Expr) -> Reach | None:
+        """For an EXISTS or a NOT EXISTS that coordinates settle, the windows that have a match."""
+        is_exists = [side.op for side in term.args] == ["exists", "literal"]
+        if term.op in ("=", "<>") and is_exists and term.args[1].value is True:
+            found = self.reach(term.args[0].value)
+            return found if found.is_exact else None
+        return None
+
     def judge(self, survey: Survey) -> Judgement:
         return Judgement(self, survey.frontier.lows, survey.frontier.highs, survey.bounds)
 

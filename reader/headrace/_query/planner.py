@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 import numpy as np
 
@@ -51,7 +52,10 @@ class Planner:
         judgement = self._condition.judge(survey)
         levels = _finest_levels(frontier) if level is None else np.full(len(frontier), level)
         undecided = self._record(frontier.lows, frontier.highs, judgement.of_terms, levels)
-        if not undecided.any():
+        if (
+            not undecided.any()
+            or not (undecided := self._by_sets(frontier, judgement, undecided)).any()
+        ):
             return
         wanted = judgement.worth_a_look(survey)
         opened = survey.to_open(wanted)
@@ -61,13 +65,32 @@ class Planner:
         del survey, judgement, wanted
         for finer in frontier.descend(opened):
             self._settle(finer)
-        counts = frontier.window_counts
-        if (singles := rest & (counts == 1)).any():
-            self._read_windows(frontier.boxes(singles))
-        for part in frontier.boxes(rest & (counts > 1) & (counts <= _MOST_LISTED)).singles():
-            self._settle(part, level)
-        for part in frontier.boxes(rest & (counts > _MOST_LISTED)).halves():
-            self._settle(part, level)
+        counts = np.where(rest, frontier.window_counts, 0)
+        if (counts == 1).any():
+            self._read_windows(frontier.boxes(counts == 1))
+        if (counts > 1).any():
+            few = frontier.boxes((counts > 1) & (counts <= _MOST_LISTED))
+            for part in chain(few.singles(), frontier.boxes(counts > _MOST_LISTED).halves()):
+                self._settle(part, level)
+
+    def _by_sets(self, frontier: Frontier, judgement: Judgement, undecided: Array) -> Array:
+        """Settle the boxes that only joins leave open, and return the others."""
+        sets, chosen = list(map(self._condition.as_set, self._terms)), undecided.copy()
+        for reach, (sure, _) in zip(sets, judgement.of_terms, strict=True):
+            chosen &= sure | (reach is not None)
+        if chosen.any():
+            boxes = frontier.lows[chosen], frontier.highs[chosen], self._lookup.grid.shape
+            left = Runs.of_boxes(*boxes)
+            total = len(left)
+            for number, (term, reach) in enumerate(zip(self._terms, sets, strict=True)):
+                if reach is not None:
+                    before, matched = len(left), reach.among(*boxes)
+                    left = left.both(matched) if term.op == "=" else left.without(matched)
+                    self.report.ruled_out[number] += before - len(left)
+            self._accepted.append(left)
+            self.report.add(BY_COORDINATES, total - len(left), len(left))
+            self._advance(total)
+        return np.asarray(undecided & ~chosen)
 
     def _read_boxes(
         self, survey: Survey, judgement: Judgement, wanted: Wanted, rest: Array

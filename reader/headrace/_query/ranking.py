@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -75,8 +76,7 @@ class BestFirst:
                 opening = min(opening + opening // 4 + 1, _LARGEST_BATCH)
                 batch = min(max(lacking, reading, opening, _FIRST_BATCH), _LARGEST_BATCH)
                 masks = [(found, mask & ~found.is_final) for found, mask in self._best(batch)]
-                for found, mask in masks:
-                    self._open(found.frontier.boxes(mask))
+                self._open(Frontier.joined([found.frontier.boxes(mask) for found, mask in masks]))
             for found, mask in masks:
                 found.is_live &= ~mask
         return Runs.of_ids(self._ids)
@@ -104,11 +104,10 @@ class BestFirst:
         self._pool.append(_Candidates(frontier, merit, first, is_final, possible.copy()))
 
     def _open(self, frontier: Frontier) -> None:
-        if len(frontier):
-            opened = self._look(frontier)[2]
-            rest = frontier.boxes(~frontier.any_pair(opened))
-            for finer in (*frontier.descend(opened), *rest.halves()):
-                self._add(finer)
+        opened = self._look(frontier)[2]
+        rest = frontier.boxes(~frontier.any_pair(opened))
+        for finer in chain(frontier.descend(opened), rest.halves()):
+            self._add(finer)
 
     def _examine(self, points: Array) -> None:
         ids = self._planner.decide(points, points + 1).ids()

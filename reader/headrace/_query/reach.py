@@ -34,6 +34,23 @@ class Reach:
         counts = self.windows.count_in_boxes(lows, highs, self.shape)
         return (counts == (highs - lows).prod(axis=1)) & self.is_exact, counts > 0
 
+    def among(self, lows: Array, highs: Array, shape: Sequence[int]) -> Runs:
+        """Its windows in some boxes of the whole grid."""
+        matters, line_highs = np.array(self.shape) > 1, highs.copy()
+        line_highs[:, -1] = lows[:, -1] + 1
+
+        def parts() -> Iterator[tuple[Array, Array]]:
+            for box, points in points_of_boxes(lows, line_highs, _AT_ONCE):
+                starts, own = flatten(points, shape), flatten(points * matters, self.shape)
+                lengths = (highs - lows)[box, -1]
+                if matters[-1]:
+                    line, first, last = self.windows.within(own, own + lengths)
+                    yield first + (starts - own)[line], last + (starts - own)[line]
+                else:
+                    yield starts, starts + lengths * self.windows.contains(own)
+
+        return Runs.union(parts())
+
     @staticmethod
     def of(join: Join, coordinates: Coordinates) -> Reach:
         grid, relation = coordinates.grid, join.relation

@@ -13,6 +13,7 @@ from typing import Any
 
 import cftime
 import numpy as np
+import pyarrow as pa
 
 from headrace._errors import HeadraceWarning, QueryError
 from headrace._format import times
@@ -84,6 +85,9 @@ def adapt(expr: Expr, other: Expr, sql: str) -> Expr:
     is_date = kind_of(other) == "a time" and kind_of(expr) == "text"
     if expr.op == "label" and is_date:
         return replace(expr, dtype=INT, calendar=other.calendar)
+    if expr.op == "label" and pa.types.is_null(expr.value[0].type_of(expr.value[1])):
+        # A column with no values has no type either.
+        return Expr("literal", other.dtype, calendar=other.calendar)
     if expr.op == "label" and is_narrow and kind_of(expr) == "a number":
         return Expr("float32", FLOAT, (expr,), sql=expr.sql)
     if expr.op != "literal" or expr.calendar:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import threading
 import warnings
 from typing import Any
 
@@ -35,6 +36,7 @@ class Region:
         polygons = [_unwrapped(polygon) for polygon in _polygons(text)]
         self._shape = shapely.union_all([moved(p, turn) for p in polygons for turn in _TURNS])
         self._south, self._north = self._shape.bounds[1::2]
+        self._own = threading.local()
 
     def holds(self, lon: Array, lat: Array) -> Array:
         lon, lat, near = np.broadcast_arrays(lon, lat, (lat >= self._south) & (lat <= self._north))
@@ -56,10 +58,11 @@ class Region:
         return sure, possible
 
     def _prepared(self) -> Any:
-        """A copy, since threads cannot share a prepared shape."""
-        shape = shapely.from_wkb(self._shape.wkb)
-        shapely.prepare(shape)
-        return shape
+        """This thread's copy, since threads cannot share a prepared shape."""
+        if not hasattr(self._own, "shape"):
+            self._own.shape = shapely.from_wkb(self._shape.wkb)
+            shapely.prepare(self._own.shape)
+        return self._own.shape
 
 
 def _polygons(text: str) -> list[Any]:

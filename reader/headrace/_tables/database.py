@@ -80,7 +80,8 @@ class Database:
                     yield pa.Table.from_batches([batch])
             except (duckdb.Error, pa.ArrowException, OSError) as error:
                 cause = " ".join(re.split(r"\n\nLINE \d", str(error))[0].split())[:600]
-                raise QueryError(f"In the SQL on the tables: {cause}{self.notes_on(sql)}") from None
+                message = f"{self.notes_on(sql)} In the SQL on the tables: {cause}"
+                raise QueryError(message.strip()) from None
 
     def _parameters(self, sql: str) -> dict[str, Any]:
         tokens = Dialect.get_or_raise("duckdb").tokenize(sql)

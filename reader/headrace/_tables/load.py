@@ -35,14 +35,12 @@ def digest(table: pa.Table) -> str:
     """Of the values alone, however they lie in memory."""
     hasher = xxhash.xxh3_128(repr(table.column_names).encode())
     for column in table.columns:
-        if not pa.types.is_nested(column.type):
-            try:
-                texts = column.cast(pa.large_string()).fill_null("\0")
-            except pa.ArrowException:
-                texts = pa.array(map(repr, column.to_pylist()), pa.large_string())
-            hasher.update("\1".join(texts.to_pylist()).encode())
-        else:
-            hasher.update(repr(column.to_pylist()).encode())
+        try:
+            texts = column.cast(pa.large_string()).fill_null("\0").combine_chunks()
+        except pa.ArrowException:
+            texts = pa.array(map(repr, column.to_pylist()), pa.large_string())
+        together = pa.LargeListArray.from_arrays([0, len(texts)], texts)
+        hasher.update(pc.binary_join(together, pa.scalar("\1", texts.type))[0].as_buffer())
     return hasher.hexdigest()
 
 
