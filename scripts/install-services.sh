@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs the programs that the tests and benchmarks start: Java, nginx, MinIO, a GCS emulator
-# and Airflow.
+# Installs the programs that the tests and benchmarks start: Java, nginx, MinIO, a GCS emulator,
+# Airflow and Beam.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 services=$PWD/.services
@@ -46,4 +46,12 @@ if ! cmp -s $requirements "$services/airflow/installed.txt"; then
     --constraint scripts/airflow-constraints.txt
   cp $requirements "$services/airflow/installed.txt"
 fi
-echo "Java, nginx, MinIO, the GCS emulator and Airflow are installed."
+
+requirements=scripts/beam-requirements.txt
+if ! cat $requirements pyproject.toml | cmp -s - "$services/beam/installed.txt"; then
+  .venv/bin/uv venv --quiet --allow-existing --python .venv/bin/python "$services/beam"
+  .venv/bin/uv pip install --quiet --python "$services/beam/bin/python" --requirement $requirements \
+    --editable '.[ingest]'
+  cat $requirements pyproject.toml >"$services/beam/installed.txt"
+fi
+echo "Java, nginx, MinIO, the GCS emulator, Airflow and Beam are installed."

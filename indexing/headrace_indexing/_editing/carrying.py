@@ -20,10 +20,10 @@ from headrace_indexing._engines import Work
 from headrace_indexing._writing.rows import (
     LEVELS_IN_ROUND,
     ROUND_BITS,
-    block_statistics,
     boxes_of,
     rows_table,
 )
+from headrace_indexing._writing.uniform import statistics_of
 
 _ADDRESS = ("level", "node", "variable", "blocks", "bytes", "store", "key", "offset", "checksum")
 
@@ -107,8 +107,8 @@ def _cropped(
     encodings = rows["encoding"].to_pylist()
 
     def crop(number: int, values: Array) -> None:
-        kept = np.ascontiguousarray(values[box_slices(lows[number], highs[number])])
-        changes[number] = block_statistics(kept, variable)
+        kept = values[box_slices(lows[number], highs[number])]
+        changes[number] = statistics_of(kept, variable)
         if encodings[number] is not None:
             whole = Encoding.from_json(encodings[number])
             origin = tuple((lows[number] + np.array(whole.origin or 0)).tolist())

@@ -33,6 +33,7 @@ from headrace_indexing._writing.tables import NO_ROWS
 
 # Of its largest variable, before compression. A segment of this size has full packs.
 SMALL_SEGMENT_BYTES = 256 * MIB
+_SPARSE, _MANY_CELLS = 16, 1 << 32
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class _Layout:
             rows[n].to_pylist() for n in ("segment", "variable", "child_tree")
         )
         self._trees = dict(zip(zip(segments, names, strict=True), trees, strict=True))
+        self._blocks = dict(zip(self._trees, rows["blocks"].to_pylist(), strict=True))
         self.growing = [n for n, v in self.variables.items() if self.manifest.along in v.dims]
 
     def present(self, segment: Segment) -> tuple[str, ...]:
@@ -88,6 +90,14 @@ class _Layout:
         )
         is_short = segment.length < 2 * unit and (position % unit or segment.length % unit)
         return bool(is_short) or self._is_small(self.present(segment), segment.length)
+
+    def is_sparse(self, segment: Segment | None, name: str) -> bool:
+        """Whether it is large, and mostly holes or constant blocks of any size."""
+        variable = self.manifest.variables[name]
+        sizes = self.manifest.sizes | ({self.manifest.along: segment.length} if segment else {})
+        cells = math.prod(sizes[dim] for dim in variable.dims)
+        blocks = self._blocks.get((segment.id if segment else None, name), cells)
+        return cells > max(_SPARSE * blocks * math.prod(variable.block), _MANY_CELLS)
 
     def is_in_place(self, segment: Segment) -> bool:
         trees = [self._trees[segment.id, name] for name in self.present(segment)]
@@ -167,6 +177,7 @@ def compact(job: Job, workers: Engine) -> int:
 
     def kind(segment: Segment) -> tuple[str, ...] | None:
         is_wanted = layout.is_untidy(segment) and not layout.is_in_place(segment)
+        is_wanted = is_wanted and not any(layout.is_sparse(segment, n) for n in layout.growing)
         return layout.present(segment) if is_wanted else None
 
     for names, run in itertools.groupby(layout.manifest.segments, kind):
@@ -198,6 +209,12 @@ def reblock(job: Job, workers: Engine, block: Mapping[str, int], chosen: Sequenc
                 "reblocked. Run this again."
             )
         layout = _Layout(base, variables)
+        for segment, name in itertools.product((*base.manifest.segments, None), variables):
+            if layout.is_sparse(segment, name):
+                raise HeadraceError(
+                    f"{name!r} is mostly unwritten, and reblocking would go through every cell. "
+                    "Create another array and copy the written regions."
+                )
         usable, done = {}, set[tuple[int | None, str]]()
         for group in filter(layout.still_has, staged):
             covered = set(itertools.product(_ids(group.old), group.names))

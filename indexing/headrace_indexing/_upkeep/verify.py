@@ -29,8 +29,9 @@ from headrace._storage.outside import follow
 from headrace_indexing._editing.blocks import rows_of, visit_blocks
 from headrace_indexing._engines import Engine
 from headrace_indexing._writing.records import sources_taken
-from headrace_indexing._writing.rows import block_statistics, boxes_of, parents_of, rows_table
+from headrace_indexing._writing.rows import boxes_of, parents_of, rows_table
 from headrace_indexing._writing.spine import boxes_from_first_segment, segment_rows, trees_in
+from headrace_indexing._writing.uniform import statistics_of
 
 _SUMMARY = (*COUNT_COLUMNS, "min", "max", "sum", "m2", *EXACT_COLUMNS, *HISTOGRAM_COLUMNS)
 _OF_VALUES = tuple(name for name in (*_SUMMARY, *TILE_COLUMNS) if name not in ("blocks", "bytes"))
@@ -168,7 +169,7 @@ class _Checker:
         found: dict[int, dict[str, Any]] = {}
 
         def measure(number: int, values: Array) -> None:
-            found[number] = block_statistics(np.ascontiguousarray(values), variable)
+            found[number] = statistics_of(values, variable)
 
         # A place that the user has not allowed is an error, and no fault of the dataset.
         for store in pc.unique(rows["store"]).drop_null().to_pylist():
