@@ -75,6 +75,7 @@ class RowGroup:
             for start, stop in zip(starts, [*starts[1:], len(table)], strict=False)
         }
         self.converted: dict[tuple[int, int], Array] = {}
+        self.glanced: set[tuple[int, int]] = set()
         # Room for the converted rows too.
         self.nbytes = 2 * table.nbytes + 16 * KIB
 

@@ -142,7 +142,7 @@ class Index:
         """The variable's root, as an array of one node."""
         key = (self.manifest.root_level(variable), variable.tree)
         (groups,) = self.files.find(fetcher, [(*key, _FIRST_NODE)])
-        found = self._nodes(groups, key, variable)
+        found = self._nodes(groups, key, variable, _FIRST_NODE)
         if len(found) != 1:
             raise self._damaged(f"{variable.name!r} has {len(found)} roots instead of one")
         return found
@@ -166,7 +166,7 @@ class Index:
         for family, (level, tree, ranges), groups in zip(
             families, wanted, self.files.find(fetcher, wanted), strict=True
         ):
-            nodes = self._nodes(groups, (level, tree), variable)
+            nodes = self._nodes(groups, (level, tree), variable, ranges)
             first, last = np.searchsorted(nodes["node"], ranges).T
             counts[family] = last - first
             parts.append(nodes.take(expand_ranges(first, last)[1]))
@@ -179,14 +179,27 @@ class Index:
             raise self._damaged(f"rows of {variable.name!r} do not add up to their parent")
         return children, counts
 
-    def _nodes(self, groups: list[RowGroup], key: tuple[int, int], variable: Variable) -> Array:
-        """The rows of one level and tree in some row groups, by rising node."""
+    def _nodes(
+        self, groups: list[RowGroup], key: tuple[int, int], variable: Variable, ranges: Array
+    ) -> Array:
+        """Rows of one level and tree in some row groups, by rising node: those wanted, at least."""
         parts = [np.empty(0, node_dtype(len(variable.dims)))]
-        for group in groups:
-            if key in group.tables:
-                if key not in group.converted:
-                    group.converted[key] = self.convert(group.tables[key], key[1], variable)
-                parts.append(group.converted[key])
+        for group in filter(lambda group: key in group.tables, groups):
+            table, converted = group.tables[key], group.converted.get(key)
+            if converted is None and key not in group.glanced and len(table) > FANOUT:
+                # A search wants a few rows once. A loader comes back for all.
+                group.glanced.add(key)
+                first, last = np.searchsorted(np.asarray(table["node"]), ranges).T
+                start, stop = (
+                    first[last > first].min(initial=len(table)),
+                    last[last > first].max(initial=0),
+                )
+                if stop - start <= len(table) // 2:
+                    parts += [self.convert(table[start:stop], key[1], variable)] if stop else []
+                    continue
+            if converted is None:
+                converted = group.converted[key] = self.convert(table, key[1], variable)
+            parts.append(converted)
         if len(parts) <= 2:
             return parts[-1]
         nodes = join_nodes(parts)
@@ -198,13 +211,17 @@ class Index:
         """Rows of one tree as nodes."""
         rank = len(variable.dims)
         nodes = np.zeros(len(table), node_dtype(rank))
-        for name in _INTEGER_FIELDS:
-            nodes[name] = np.asarray(table[name].fill_null(0))
+        # A column of NULLs stays 0.
+        present = {name: table[name] for name in _INTEGER_FIELDS + _TEXT_FIELDS}
+        present = {name: found for name, found in present.items() if found.null_count < len(table)}
+        for name in present.keys() & _INTEGER_FIELDS:
+            column = present[name]
+            nodes[name] = np.asarray(column.fill_null(0) if column.null_count else column)
         for name in _FLOAT_FIELDS:
             nodes[name] = np.asarray(table[name])
         for name in ("start", "stop"):
             nodes[name] = np.asarray(table[name].combine_chunks().flatten()).reshape(-1, rank)
-        for name in _TEXT_FIELDS:
+        for name in filter(present.__contains__, _TEXT_FIELDS):
             encoded = table[name].combine_chunks().dictionary_encode()
             numbers = [*map(self._text_number, encoded.dictionary.to_pylist()), 0]
             nodes[name] = np.array(numbers)[np.asarray(encoded.indices.fill_null(-1))]
