@@ -20,15 +20,15 @@ SOURCES = {
 FILE_COUNTS = (1_000, 10_000)
 
 
-def prepare(name):
+def prepare(kind):
     """Write a source if it is not there, and index it. Returns MB/s of values indexed."""
     from headrace_indexing import ingest
 
-    source, dataset = SOURCES[name], ARCHIVES / f"{name}-index"
+    source, dataset = SOURCES[kind], ARCHIVES / f"{kind}-index"
     if not source.exists():
         source.parent.mkdir(parents=True, exist_ok=True)
         partial = source.with_suffix(".partial")
-        if name == "netcdf":
+        if kind == "netcdf":
             _write_deflated(partial)
         else:
             field.write_zarr(FOLDER / "full.nc", partial, shard=False)
@@ -52,11 +52,11 @@ def _write_deflated(path):
             variable[first : first + BLOCK[0]] = field.window((first, 0, 0), (BLOCK[0], *SHAPE[1:]))
 
 
-def headrace(url, name, seconds):
+def headrace(url, kind, seconds):
     import headrace
 
     # The server's port differs from run to run, so the sources were indexed by their paths.
-    ds = headrace.open(f"{url}/archives/{name}-index", allow={FOLDER: url})
+    ds = headrace.open(f"{url}/archives/{kind}-index", allow={FOLDER: url})
     selection = ds.query(window=dict(zip(DIMS, BLOCK, strict=True)))
     batches = selection.to_torch(readers.BATCH, shuffle=True)
     return steady(readers.headrace_batches(batches), seconds, "blocks") | batches.metrics()

@@ -9,7 +9,7 @@ from benchmarks.suites.streaming import NEAR_SWEEPS, tensorstore_sweep
 
 
 def indexed(run, name, label):
-    rate = run.measure("archives.prepare", name=name)["rate"]
+    rate = run.measure("archives.prepare", kind=name)["rate"]
     run.note(f"Indexing {label} in place", f"{rate:,.0f} MB/s")
 
 
@@ -28,7 +28,7 @@ def zarr_in_place(run, name, folder):
             ]
 
         contenders = {
-            "ours": partial(rate, run, "headrace", name, url=url, name=name, seconds=run.seconds)
+            "ours": partial(rate, run, "headrace", name, url=url, kind=name, seconds=run.seconds)
         }
         for order in ("permutation", "headrace"):
             sweep = tensorstore_sweep(order, *NEAR_SWEEPS["blocks"])
@@ -57,7 +57,7 @@ def netcdf(run):
         best = max(sweep, key=lambda tried: xarray(seconds=4, **tried))
         rates = run.paired(
             ours=partial(
-                rate, run, "headrace", "netcdf", url=url, name="netcdf", seconds=run.seconds
+                rate, run, "headrace", "netcdf", url=url, kind="netcdf", seconds=run.seconds
             ),
             best=partial(xarray, seconds=run.seconds, **best),
             usual=partial(xarray, seconds=run.seconds, **{**best, "workers": 4}),
