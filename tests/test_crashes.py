@@ -9,9 +9,11 @@ import sys
 
 import pytest
 
+import headrace
+from headrace_indexing import ingest
 from tests import crashing
 from tests.conftest import lacking
-from tests.lake import SOAK
+from tests.lake import SOAK, check_latest, write_days
 from tests.servers import ROOT
 
 PRELOADED = [
@@ -61,3 +63,12 @@ def test_a_full_disk_is_an_error_and_no_harm(tmp_path):
     assert finished.returncode == 0, finished.stderr
     failures = dict(map(str.split, finished.stdout.splitlines()))
     assert all(int(failures[operation]) for operation in crashing.OPERATIONS)
+
+
+def test_a_kill_inside_the_first_commit_leaves_no_dataset(tmp_path):
+    (log := tmp_path / "lake/index/_delta_log").mkdir(parents=True)
+    (log / f"{0:020d}.json#1").write_text('{"commitIn')
+    with pytest.raises(headrace.HeadraceError, match="no Headrace dataset"):
+        headrace.open(tmp_path / "lake")
+    ingest(write_days(tmp_path, range(3)), tmp_path / "lake")
+    check_latest(tmp_path / "lake", range(3))

@@ -143,6 +143,7 @@ def test_a_job_takes_late_files_and_is_kept_up(tmp_path):
 
     assert on_day("pending", 3) == {"version": None, "files": []}
     assert on_day("ingest", 3)["added"] == []
+    assert "not made its dataset yet" in run("job", "upkeep", file)
     arrive(3, 6)
     assert on_day("ingest", 3)["version"] == 0
     late = arrive(1, 2, 4)

@@ -6,6 +6,7 @@ import pickle
 import shutil
 from datetime import UTC, date, datetime, timedelta
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable
@@ -45,6 +46,7 @@ def test_a_version_by_number_tag_or_time(lake, web):
         ):
             assert headrace.open(url, version).version == 1
     assert headrace.open(lake, date.today() + timedelta(2)).version == 2
+    assert headrace.open(lake, np.datetime64(times[1].replace(tzinfo=None))).version == 1
     assert abs(times[0] - datetime.now(UTC)) < timedelta(hours=1)
 
 

@@ -333,8 +333,8 @@ def _print_rows(header: list[str], rows: list[list[Any]], as_json: bool) -> None
         print_table(header, rows)
 
 
-def _print_some(lines: list[str]) -> None:
+def _print_some(lines: list[Any]) -> None:
     for line in lines[:_SHOWN]:
-        print(f"  {printable(line)}")
+        print(f"  {printable(str(line))}")
     if len(lines) > _SHOWN:
         print(f"  and {len(lines) - _SHOWN:,} more; --json lists them")

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,14 @@ from headrace._errors import StorageError
 from headrace._format.manifest import Manifest
 from headrace._index.tree import Index
 from headrace._index.versions import TAGS_FOLDER, branch_of
-from headrace._storage.delta_log import log_entry, record_in
+from headrace._storage.delta_log import commit_record, log_entry, record_in
 from headrace_indexing._editing.steps import describe_steps, labels_of
 from headrace_indexing._history.names import references
 from headrace_indexing._upkeep.lifetimes import head_in
 from headrace_indexing._writing.objects import at_once, exists
 from headrace_indexing._writing.records import Record, sources_taken
+
+_FROM_NO_SOURCE = ("write", "checkpoint")
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class Difference:
     sources_added: list[str]
     sources_removed: list[str]
     sources_changed: list[str]
+    # Those in between, on one branch, that wrote values from no source file.
+    versions_written: list[int]
 
 
 def log(index: Index, limit: int | None) -> list[Commit]:
@@ -100,12 +105,21 @@ def diff(older: Index, newer: Index) -> Difference:
         steps_added=list(_ranges(new, added)),
         steps_removed=list(_ranges(old, removed)),
         steps_rewritten=list(_ranges(new, np.setdiff1d(rewritten, added))),
+        versions_written=_written(older, newer),
         sources_added=sorted(has.keys() - had.keys()),
         sources_removed=sorted(had.keys() - has.keys()),
         sources_changed=sorted(
             u for u in has if u in had and has[u]["identity"] != had[u]["identity"]
         ),
     )
+
+
+def _written(older: Index, newer: Index) -> list[int]:
+    first, last = sorted([older.snapshot.version, newer.snapshot.version])
+    versions = range(first + 1, last + 1) if older.table == newer.table else range(0)
+    records = at_once(partial(commit_record, newer.location / newer.table), versions)
+    pairs = zip(versions, records, strict=True)
+    return [version for version, record in pairs if record["operation"] in _FROM_NO_SOURCE]
 
 
 def _rewritten(

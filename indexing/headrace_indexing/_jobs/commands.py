@@ -135,10 +135,15 @@ def upkeep(file: FileArgument) -> None:
 
     Example: headrace job upkeep conf/jobs/era5.yaml
     """
+    from headrace_indexing._growing import existing
     from headrace_indexing._jobs.config import Config
 
     config = Config(file)
-    lakehouse = headrace_indexing.Lakehouse(**config.lakehouse_arguments())
+    arguments = config.lakehouse_arguments()
+    if existing(Location.parse(arguments["dataset"], arguments.get("storage_options"))) is None:
+        print("The job has not made its dataset yet.")
+        return
+    lakehouse = headrace_indexing.Lakehouse(**arguments)
     if config.job.upkeep.compact:
         before = lakehouse.log(1)[0].version
         print_version(lakehouse.compact(), as_json=False)

@@ -8,13 +8,15 @@ import re
 from datetime import UTC, date, datetime
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from headrace._errors import HeadraceError, StorageError, suggest
 from headrace._format.schema import INDEX_FOLDER
 from headrace._storage.delta_log import commit_record, load_snapshot, read_if_present
 from headrace._storage.location import Location
 from headrace._units import whole_number
 
-Version: TypeAlias = int | str | date | None
+Version: TypeAlias = int | str | date | np.datetime64 | None
 
 MAIN = "main"
 TAGS_FOLDER = "tags"
@@ -28,6 +30,8 @@ _KINDS = {TAGS_FOLDER: "tag", BRANCHES_FOLDER: "branch"}
 def resolve(dataset: Location, version: Version, branch: str | None) -> tuple[str, int | None]:
     """A table's folder, and a version of it. None stands for the latest."""
     wanted = _number_or_time(version) if isinstance(version, str) else version
+    if isinstance(wanted, np.datetime64):
+        wanted = wanted.astype("datetime64[us]").item() or version
     if isinstance(wanted, str):
         tag = read_reference(dataset, TAGS_FOLDER, wanted)
         if branch not in (None, branch_of(tag["table"])):
