@@ -65,20 +65,29 @@ def datasets(draw):
     return Data(sizes, variables, labels)
 
 
-def store(data, folder, splits, append, **options):
-    files = []
+def store(data, folder, splits, append, cropped, block, in_place, **options):
+    """`cropped` has the lengths along b of the files of v, which leave holes if they are short."""
+    batches = []
     for first, last in itertools.pairwise(sorted({0, *splits, data.sizes["a"]})):
-        part = {"a": ("a", data.labels["a"][first:last])}
-        if "b" in data.sizes:
-            part["b"] = ("b", data.labels["b"])
+        batches.append([])
         for name, (dims, values) in data.variables.items():
-            own = values.take(range(first, last), dims.index("a")) if "a" in dims else values
-            marker = np.nan if values.dtype.kind == "f" else NODATA
-            part[name] = (" ".join(dims), own, {"_FillValue": values.dtype.type(marker)})
-        files.append(write_netcdf(folder / f"{first}.nc", **part))
-    for sources in [[file] for file in files] if append else [files]:
-        ingest(sources, folder / "ds", along="a", **options)
-    return headrace.open(folder / "ds")
+            box = {"a": slice(first, last), "b": slice(next(cropped) if name == "v" else None)}
+            if "b" in dims and box["b"].stop is not None:
+                hole = box | {"b": slice(box["b"].stop, None)}
+                values[tuple(hole.get(dim, slice(None)) for dim in dims)] = marker_of(values)
+            own = values[tuple(box.get(dim, slice(None)) for dim in dims)]
+            labels = {dim: (dim, data.labels[dim][box[dim]]) for dim in dims if dim in box}
+            chunk = [min(block[dim], n) for dim, n in zip(dims, own.shape, strict=True)]
+            attrs = {"_FillValue": marker_of(values), "storage": {"chunksizes": chunk}}
+            variable = {name: (" ".join(dims), own, attrs)}
+            batches[-1].append(write_netcdf(folder / f"{name}{first}.nc", **labels, **variable))
+    for sources in batches if append else [list(itertools.chain(*batches))]:
+        ingest(sources, folder / "ds", None, None if in_place else block, "a", in_place, **options)
+    return headrace.open(folder / "ds", allow=folder)
+
+
+def marker_of(values):
+    return values.dtype.type(np.nan if values.dtype.kind == "f" else NODATA)
 
 
 def random_length(rng, size):
@@ -93,7 +102,10 @@ def stored(rng, data, folder):
     tile = {dim: random_length(rng, n) for dim, n in block.items()} if rng.random() < 0.6 else None
     splits = rng.integers(0, data.sizes["a"], rng.integers(0, 3)).tolist()
     detail = pick(rng, [{}, {}, {"classes": ["u"]}, {"histograms": False}])
-    return store(data, folder, splits, rng.random() < 0.5, block=block, tile=tile, **detail)
+    detail |= {"block": block, "tile": tile, "in_place": rng.random() < 0.15}
+    lengths = [None, None, max(data.sizes.get("b", 1) // 2, 1)]
+    cropped = (pick(rng, lengths) for _ in itertools.count())
+    return store(data, folder, splits, rng.random() < 0.5, cropped, **detail)
 
 
 def random_layout(rng, data):

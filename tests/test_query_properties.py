@@ -35,7 +35,9 @@ some_examples = settings(max_examples=settings().max_examples // 3)
 @contextmanager
 def opened(data, seed):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "No window matches|No row is left|A batch takes")
+        warnings.filterwarnings(
+            "ignore", "No window matches|No row is left|A batch takes|The files cover"
+        )
         rng = np.random.default_rng(seed)
         yield generate.stored(rng, data, Path(folder)), rng
 

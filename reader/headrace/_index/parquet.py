@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 
 from headrace._arrays import Array, run_starts
 from headrace._format.schema import (
+    BLOCK_LEVEL,
     EXACT_COLUMNS,
     HISTOGRAM_COLUMNS,
     KEY_COLUMNS,
@@ -33,6 +34,7 @@ _CACHE_BYTES = 48 * MIB
 _NOT_FOR_PLANNING = (*EXACT_COLUMNS, *HISTOGRAM_COLUMNS, *TILE_COLUMNS, "variable")
 _PLANNING_COLUMNS = tuple(name for name in ROW_SCHEMA.names if name not in _NOT_FOR_PLANNING)
 _GROUP_BITS = 24
+_FEW_FILES = 8
 _INT64 = np.iinfo(np.int64)
 
 
@@ -117,6 +119,13 @@ class IndexFiles:
         parts = [groups[*place, names].take(at) for place, at in zip(places, rows, strict=False)]
         empty = ROW_SCHEMA.empty_table().select(names)
         return pa.concat_tables([empty, *parts]).take(np.argsort(order))
+
+    def expect_blocks(self, fetcher: Fetcher) -> None:
+        """A small index has all its footers fetched at once, which saves a round trip."""
+        snapshot = self._snapshot
+        files = np.flatnonzero(snapshot.highs[:, 0] >= BLOCK_LEVEL)
+        if len(files) <= _FEW_FILES:
+            self._footers(fetcher, set(files.tolist()))
 
     def whole_files(self, fetcher: Fetcher, files: Iterable[int]) -> list[pa.Table]:
         """Every column of some files, for writers."""

@@ -71,6 +71,7 @@ class BatchMaker:
         pieces = {}
         for source in np.unique(windows.source).tolist():
             lookup, rows = self._lookups[source], np.flatnonzero(windows.source == source)
+            lookup.index.files.expect_blocks(lookup.fetcher)
             points[rows] = lookup.grid.points(windows.number[rows] % lookup.grid.count)
             origins[rows] = lookup.grid.origins(points[rows])
             pieces[source] = {

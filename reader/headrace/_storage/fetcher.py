@@ -47,6 +47,8 @@ _FIRST_BACKOFF_SECONDS = 0.02
 _LONGEST_BACKOFF_SECONDS = 10.0
 _WATCH_SECONDS = 0.025
 _REPEAT_SHARE = 0.04
+# As if this much had come already, so that a straggler among the first requests is repeated too.
+_HEAD_START_BYTES = 32 << 20
 # A request this many times overdue is stalled. A few of those are repeated whatever the share;
 # if many look stalled, the link is slow and repeats would only add to its load.
 _STALLED = 10
@@ -299,7 +301,8 @@ class Fetcher:
                 continue
             overdue = (now - max(job.running.values())) / patience
             size = job.stop - job.start
-            affordable = counters.repeated_bytes + size <= _REPEAT_SHARE * counters.bytes
+            allowance = _REPEAT_SHARE * (counters.bytes + _HEAD_START_BYTES)
+            affordable = counters.repeated_bytes + size <= allowance
             stalled = overdue > _STALLED and (
                 doubled < _MOST_STALLED_REPEATS or len(job.running) > 1
             )
