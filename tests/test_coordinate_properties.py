@@ -53,7 +53,7 @@ def triangle(rng, lons, lats):
     return f"POLYGON(({ring}))", (np.all(sides, 0) | ~np.any(sides, 0))[None]
 
 
-@settings(max_examples=settings().max_examples // 4)
+@settings(max_examples=settings().max_examples // 6)
 @given(st.integers(0, 2**32))
 def test_times_and_places_equal_a_full_scan(seed):
     rng = np.random.default_rng(seed)

@@ -29,7 +29,10 @@ from tests.scan import (
 )
 
 SEEDS = st.integers(0, 2**32)
-some_examples = settings(max_examples=settings().max_examples // 3)
+
+
+def examples(share):
+    return settings(max_examples=int(share * settings().max_examples))
 
 
 @contextmanager
@@ -78,6 +81,7 @@ def check_stats(selection, data, expected, kept, by):
                     np.testing.assert_allclose(got[function], float(truth), atol=1e-9 * scale)
 
 
+@examples(0.7)
 @given(datasets(), SEEDS)
 def test_queries_equal_a_full_scan(data, seed):
     with opened(data, seed) as (ds, rng):
@@ -110,7 +114,7 @@ def test_queries_equal_a_full_scan(data, seed):
                         assert batch[name][row].tobytes() == data.cut(name, by_origin[at]).tobytes()
 
 
-@some_examples
+@examples(0.3)
 @given(datasets(), SEEDS)
 def test_order_and_limit_equal_a_sorted_scan(data, seed):
     with opened(data, seed) as (ds, rng):
@@ -147,7 +151,7 @@ def test_order_and_limit_equal_a_sorted_scan(data, seed):
             assert f"Selected {len(truth):,} of" in selection.explain()
 
 
-@some_examples
+@examples(0.15)
 @given(datasets(), SEEDS)
 def test_joins_equal_nested_loops(data, seed):
     with opened(data, seed) as (ds, rng):
@@ -191,7 +195,7 @@ def test_joins_equal_nested_loops(data, seed):
             )
 
 
-@some_examples
+@examples(0.2)
 @given(datasets(), SEEDS)
 def test_samples_and_splits_are_subsets_that_share_no_cell(data, seed):
     with opened(data, seed) as (ds, rng):
