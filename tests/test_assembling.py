@@ -65,6 +65,21 @@ def test_names_for_variables_and_dimensions(tmp_path, monkeypatch):
         np.testing.assert_array_equal(ds[name].read(), values)
 
 
+def test_a_file_is_taken_once_for_each_variable(tmp_path):
+    with h5py.File(file := tmp_path / "a.h5", "w") as opened:
+        opened["g/first"], opened["h/second"] = CUBE, -CUBE
+    jobs = [(file, "g"), (file, "g"), (f"b={file}", "h/second"), (f"b={file}", "h/second")]
+    results = [ingest(source, tmp_path / "ds", variables=name) for source, name in jobs]
+
+    assert [(found.version, len(found.added)) for found in results] == [
+        (0, 1),
+        (0, 0),
+        (1, 1),
+        (1, 0),
+    ]
+    np.testing.assert_array_equal(headrace.open(tmp_path / "ds")["b"].read(), -CUBE)
+
+
 @both_ways
 def test_stacking_on_a_scalar_coordinate(tmp_path, in_place):
     def write(hour):
@@ -359,6 +374,22 @@ def test_ome_zarr_labels_levels_and_the_web(tmp_path, web):
     check_variable(ds, "cells", labels)
     assert coarse.coords["x"].tolist() == [0, 2, 4, 6, 8]
     np.testing.assert_array_equal(coarse["1"].read(), CUBE[::2, ::2, ::2])
+
+
+def test_on_spark(spark, tmp_path):
+    sources = {"tiff": tmp_path / "a.tif", "zarr": tmp_path / "a.zarr"}
+    formats.tiff_stack(sources["tiff"], CUBE, compression="lzw")
+    formats.zarr_array(sources["zarr"], CUBE, shards=(4, 16, 16))
+    formats.n5(tmp_path / "n5", CUBE)
+    (tmp_path / "empty").touch()
+    options = {"dims": "z,y,x", "engine": "spark", "skip_bad": True}
+    ingest(sources, tmp_path / "ds", in_place=True, **options)
+    others = {"n5": tmp_path / "n5", "numpy": CUBE, "bad": tmp_path / "empty"}
+    ds = ingested(others, tmp_path / "ds", **options)
+
+    assert ds.variables == ("tiff", "zarr", "n5", "numpy")
+    for name in ds.variables:
+        check_variable(ds, name, CUBE)
 
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(tmp_path):

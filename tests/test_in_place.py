@@ -192,6 +192,18 @@ def test_chunks_that_hdf5_lists_wrongly_are_never_misread(tmp_path):
     check_variable(ds, name, VALUES)
 
 
+def test_a_shuffle_merges_requests_within_shards(tmp_path):
+    values = np.random.default_rng(0).random((16, 128, 128), "f4")
+    formats.zarr_array(tmp_path / "a", values, shards=(8, 64, 64))
+    selection = ingested(tmp_path / "a", tmp_path / "ds", True).query(
+        window={"dim_0": 2, "dim_1": 16, "dim_2": 16}
+    )
+    batches = selection.to_numpy(shuffle=True, mixing=16)
+
+    assert sum(len(batch["v"]) for batch in batches) == 512
+    assert batches.metrics()["requests"] <= 512 / 8 + 4
+
+
 def test_a_url_with_a_secret_is_not_stored(tmp_path, web):
     np.save(tmp_path / "a.npy", VALUES)
     with pytest.raises(headrace.HeadraceError, match=r"query.*to copy it") as caught:

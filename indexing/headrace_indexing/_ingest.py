@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from headrace._errors import HeadraceError, SourceError
 from headrace._format.manifest import Manifest
+from headrace._index.tree import Index
 from headrace._storage.location import Location, Prefixes, by_protocol, protocol_of
 from headrace_indexing._arguments import arrangement_by, lengths_of, wanted_by
 from headrace_indexing._engines import Engine, make_engine
@@ -22,6 +23,7 @@ from headrace_indexing._planning.detail import Detail
 from headrace_indexing._planning.manifests import next_manifest
 from headrace_indexing._planning.tasks import Target, Task, plan_tasks
 from headrace_indexing._sources.digest import digest_of
+from headrace_indexing._sources.files import SourceFile
 from headrace_indexing._sources.naming import files_of, given_sources
 from headrace_indexing._writing.commit import Job
 
@@ -98,9 +100,7 @@ def ingest(
 
     base, passed_over = existing(target, branch), list[str]()
     found = files_of(given, options, target, passed_over)
-    # A name that a pattern or NAME= gives is not the one that `variables` has for the array.
-    names = None if any(source.name for source in given) or pattern else wanted.variables
-    files, skipped = not_yet_taken(found, base, replace=replace, variables=names)
+    files, skipped = _still_to_take(found, base, None if pattern else wanted.variables, replace)
     headers = Headers()
     if base is not None:
         known = {name: base.manifest.variables[name].dims for name in base.manifest.data_variables}
@@ -166,6 +166,25 @@ def ingest(
         writer.plan if headers.layouts else {},
         sorted(set(manifest.stores.values())),
     )
+
+
+def _still_to_take(
+    files: list[SourceFile], base: Index | None, variables: Sequence[str] | None, replace: bool
+) -> tuple[list[SourceFile], list[str]]:
+    """A file that was taken for some variables is taken again for others."""
+    known = base.manifest.variables if base else ()
+    names = [
+        name
+        for given in variables or ()
+        for name in [name for name in known if name.startswith(f"{given}/")] or [given]
+    ]
+    skipped: set[str] = set()
+    for own in dict.fromkeys(file.name for file in files):
+        some = [file for file in files if file.name == own]
+        skipped.update(
+            not_yet_taken(some, base, replace=replace, variables=[own] if own else names)[1]
+        )
+    return [f for f in files if str(f) not in skipped], [str(f) for f in files if str(f) in skipped]
 
 
 @dataclass

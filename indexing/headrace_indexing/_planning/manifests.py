@@ -157,7 +157,9 @@ def _with_block(
             )
         array = part.array
         unit = read_unit(array.shape, array.storage, array.decoding.stored.itemsize)
-        return replace(variable, block=(1,) * part.stacked + tuple(map(min, unit, array.shape)))
+        stacked, z_order = (1,) * part.stacked, array.storage.z_order
+        block = stacked + tuple(map(min, unit, array.shape))
+        return replace(variable, block=block, z_order=z_order and stacked + z_order)
     block = choose_block(sizes, item, time, given)
     if (size := math.prod(block) * item) > LARGEST_BLOCK:
         raise HeadraceError(

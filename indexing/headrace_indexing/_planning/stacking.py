@@ -68,7 +68,7 @@ def _stack_by_pattern(layouts: Sequence[FileLayout], pattern: Pattern) -> None:
                 _add_dim(layout, dim, label)
             elif layout.sizes[dim] == 1 and dim not in layout.coordinates:
                 layout.coordinates[dim] = label
-            elif dim not in layout.coordinates or (layout.sizes[dim] > 1 and dim in layout.spatial):
+            elif dim not in layout.coordinates:
                 raise SourceError(
                     f"{layout.file} already has {layout.sizes[dim]} steps of {dim!r}. Call the "
                     "pattern's field something else, or write * for it."

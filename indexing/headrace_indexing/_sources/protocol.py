@@ -45,6 +45,8 @@ class Storage:
     copy_only: str | None = None
     # Whether the library may give wrong addresses, so that every chunk must be checked.
     is_doubted: bool = False
+    # The chunks of a shard along each axis, if they are stored in Z order and not in C order.
+    z_order: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import struct
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -134,7 +135,8 @@ class Zarr:
         group = path[: path.rfind("/") + 1]
         dtype = np.dtype(str) if array.dtype.kind in "STU" else array.dtype
         names = tuple(f"{group}{dim}" if dim else None for dim in dims)
-        storage = ZarrChunks(path, array).storage
+        chunks = ZarrChunks(path, array)
+        storage = replace(chunks.storage, z_order=chunks.z_order(self._location))
         return StoredArray(names, array.shape, dtype, attrs, storage, path=path)
 
 

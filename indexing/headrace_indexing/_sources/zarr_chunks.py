@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -45,6 +46,19 @@ class ZarrChunks:
     def storage(self) -> Storage:
         codecs = self._encoding.codecs
         return Storage(self._chunks, self._encoding.axes, not codecs, copy_only(codecs))
+
+    def z_order(self, store: Location) -> tuple[int, ...] | None:
+        """zarr-python's order within a shard, and not other writers'. The first shard tells."""
+        if self._sharding is None or self.storage.copy_only:
+            return None
+        # Damage is for whoever reads the array to report.
+        with contextlib.suppress(ValueError):
+            first = self._key((0,) * len(self._chunks))
+            for index in self._indexes(store, self._sharding, [first]).values():
+                places = index[..., 0][index[..., 0] != _ABSENT]
+                if np.any(places[1:] < places[:-1]):
+                    return index.shape[:-1]
+        return None
 
     def locate(self, store: Location, boxes: Sequence[Box]) -> list[Chunk | None]:
         """Without shards, a chunk that was never written shows only when it is fetched."""

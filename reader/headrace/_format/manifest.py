@@ -34,6 +34,8 @@ class Variable:
     tile: tuple[int, ...] | None = None
     # A block with at most this many distinct values has an exact histogram. 0: no histograms.
     classes: int = 0
+    # In blocks: a box within which they are stored in Z order, the first axis fastest. A hint.
+    z_order: tuple[int, ...] | None = None
 
     @cached_property
     def fill(self) -> float:
@@ -153,8 +155,8 @@ def time_coordinate(coordinates: Mapping[str, Coordinate], dim: str) -> str | No
 
 
 def _variable(**fields: Any) -> Variable:
-    for name in ("dims", "block", "tile"):
-        fields[name] = None if fields[name] is None else tuple(fields[name])
+    for name in ("dims", "block", "tile", "z_order"):
+        fields[name] = None if fields.get(name) is None else tuple(fields[name])
     return Variable(**fields)
 
 

@@ -53,7 +53,13 @@ def best_shape(
     windows, sizes = measures[:, 0], (measures[:, 2:] * _item_sizes(variables)).sum(axis=1)
     frugal = sizes / windows <= _NEARLY * (sizes / windows).min()
     allowed = sizes <= max(wanted_bytes, sizes[frugal].min())
-    costs = np.where(allowed, (sizes + measures[:, 1] * _REQUEST_BYTES) / windows, np.inf)
+    in_z_order = [
+        measures[:, 2 + number] / np.prod(variable.block) / _z_runs(grid, variable, shapes)
+        for number, variable in enumerate(variables)
+        if variable.z_order
+    ]
+    requests = np.max(in_z_order, axis=0) if in_z_order else measures[:, 1]
+    costs = np.where(allowed, (sizes + requests * _REQUEST_BYTES) / windows, np.inf)
     choice = np.argmin(costs)
     return PatchShape(tuple(shapes[choice].tolist()), float(sizes[choice]))
 
@@ -84,6 +90,18 @@ def _candidates(
         kept = kept[:: ceil_div(len(kept), _MOST_CANDIDATES)]
         shapes, measures, touching = shapes[kept], measures[kept], touching[kept]
     return shapes, measures
+
+
+def _z_runs(grid: Grid, variable: Variable, shapes: Array) -> Array:
+    """For each shape, how many of its blocks in a row touch each other in a shard."""
+    shard = variable.z_order or ()
+    runs, is_unbroken = np.ones(len(shapes)), np.ones(len(shapes), bool)
+    for bit in range((max(shard) - 1).bit_length()):
+        for dim, block, count in zip(variable.dims, variable.block, shard, strict=True):
+            if count > 1 << bit:
+                is_unbroken &= shapes[:, grid.column(dim)] % (block << bit + 1) == 0
+                runs[is_unbroken] *= 2
+    return runs
 
 
 def _item_sizes(variables: Sequence[Variable]) -> Array:

@@ -27,6 +27,7 @@ Claim: TypeAlias = list[tuple[Group[Any], Array]]
 HORIZON = 8192
 _MOST_PLANNED_REGIONS = 1 << 17
 _JOIN_SECONDS = 1.0
+_WORTH_A_WAKE = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Pipeline(Generic[Result]):
         )
         self._open: deque[_Open] = deque()
         self._results: dict[int, Result] = {}
-        self._held = self._unclaimed = self._claims = self._delivered = 0
+        self._held = self._freed = self._unclaimed = self._claims = self._delivered = 0
         self._all_planned = self._stopped = False
         self._error: BaseException | None = None
         self._pid = os.getpid()
@@ -193,7 +194,10 @@ class Pipeline(Generic[Result]):
     def _release(self, size: int) -> None:
         with self._lock:
             self._held -= size
-            if not self._stopped:
+            self._freed += size
+            # Waking the event loop for each small request would cost more than the request.
+            if not self._stopped and self._freed >= min(_WORTH_A_WAKE, self._limits.memory // 64):
+                self._freed = 0
                 self._submit_affordable()
 
     def _decode(self) -> None:
