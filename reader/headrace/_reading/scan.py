@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,15 @@ def window_bytes(grid: Grid, variables: Iterable[Variable]) -> int:
     return size
 
 
+class Pairs(NamedTuple):
+    """`visit(pair, values)` wants the box of cells `lows[pair]:highs[pair]` of each block."""
+
+    found: Overlaps
+    lows: Array
+    highs: Array
+    visit: Callable[[int, Array], None]
+
+
 def scan_pairs(
     found: Overlaps,
     lows: Array,
@@ -54,27 +63,44 @@ def scan_pairs(
     visit: Callable[[int, Array], None],
     advance: Callable[[int], None] = lambda _: None,
 ) -> None:
-    """Call `visit(pair, values)` with the box of cells `lows[pair]:highs[pair]` of each block."""
-    if not len(found):
+    scan_several([Pairs(found, lows, highs, visit)], advance)
+
+
+def scan_several(scans: Sequence[Pairs], advance: Callable[[int], None] = lambda _: None) -> None:
+    """For any variables that share a fetcher."""
+    scans = [scan for scan in scans if len(scan.found)]
+    if not scans:
         return
-    nodes = found.nodes
+
+    def one(group: Group[tuple[Pairs, list[int]]], region: int) -> None:
+        scan, pairs = group.label
+        group.pieces[0].visit(region, partial(scan.visit, pairs[region]))
+
+    count = sum(len(scan.found) for scan in scans)
+    size = sum(int(_block_sizes(scan.found).sum()) for scan in scans)
+    groups = (group for scan in scans for group in _groups_of_pairs(scan))
+    _run(scans[0].found.lookup, groups, one, size // count, count, advance)
+
+
+def _block_sizes(found: Overlaps) -> Array:
+    """A constant block may have any size, and is never decoded."""
+    limits = np.where(found.nodes["key"], found.node_volumes, math.prod(found.variable.block))
+    cells = np.minimum(found.node_volumes, limits)
+    return np.asarray(cells * np.dtype(found.variable.dtype).itemsize)
+
+
+def _groups_of_pairs(scan: Pairs) -> Iterator[Group[tuple[Pairs, list[int]]]]:
+    found, nodes = scan.found, scan.found.nodes
     by_address = np.lexsort((nodes["offset"], nodes["key"]))
     pairs = np.argsort(np.argsort(by_address)[found.at], kind="stable")
     uses = np.bincount(found.at, minlength=len(nodes))[by_address]
-    sizes = found.node_volumes[by_address] * np.dtype(found.variable.dtype).itemsize
-    weights = np.maximum(sizes, uses * (_GROUP_BYTES // _GROUP_REGIONS))
+    weights = np.maximum(_block_sizes(found)[by_address], uses * (_GROUP_BYTES // _GROUP_REGIONS))
     bounds = offsets(uses)
-
-    def groups() -> Iterator[Group[Array]]:
-        for blocks in weighted_slices(weights, _GROUP_BYTES):
-            chosen = pairs[bounds[blocks.start] : bounds[blocks.stop]]
-            alone = replace(found.pairs(chosen), owner=np.arange(len(chosen)))
-            yield Group(len(chosen), [Pieces(alone, lows[chosen], highs[chosen])], chosen)
-
-    def one(group: Group[Array], region: int) -> None:
-        group.pieces[0].visit(region, partial(visit, int(group.label[region])))
-
-    _run(found.lookup, groups(), one, int(sizes.sum()) // len(found), len(found), advance)
+    for blocks in weighted_slices(weights, _GROUP_BYTES):
+        chosen = pairs[bounds[blocks.start] : bounds[blocks.stop]]
+        alone = replace(found.pairs(chosen), owner=np.arange(len(chosen)))
+        pieces = Pieces(alone, scan.lows[chosen], scan.highs[chosen])
+        yield Group(len(chosen), [pieces], (scan, chosen.tolist()))
 
 
 def scan_regions(

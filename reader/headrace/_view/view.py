@@ -1,0 +1,249 @@
+"""A variable, or a lazy array made from some."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from headrace._arrays import Array
+from headrace._errors import HeadraceError, PositionError, UnknownNameError, suggest
+from headrace._format import times
+from headrace._format.manifest import Variable
+from headrace._index.tree import Index
+from headrace._units import format_bytes
+from headrace._view.overlapping import read_with_others
+from headrace._view.reducing import Totals, from_index, from_values, slabs_of
+from headrace._view.regions import Reading, read_all
+from headrace._view.selecting import positions_of
+from headrace._view.sources import Cast, Source, Stored, Window, every_label
+from headrace._view.transform import Names, Transform, axes_of, parse_key
+
+_SLAB_CELLS = 1 << 25
+
+
+class View:
+    """Indexing fetches nothing; `read()`, `read_async()` and `np.asarray()` do.
+
+    Views come from `dataset[name]`. `docs/arrays.md` is the manual.
+    """
+
+    def __init__(self, index: Index, variable: Variable) -> None:
+        self._window = _whole(Stored(index, variable))
+
+    @staticmethod
+    def _of(window: Window) -> View:
+        view = View.__new__(View)
+        view._window = window
+        return view
+
+    @property
+    def dims(self) -> Names:
+        """None stands for an axis that indexing made."""
+        return self._window.dims
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._window.transform.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._window.source.dtype
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return copy.deepcopy(self._window.source.attrs)
+
+    @property
+    def nodata(self) -> int | None:
+        """The value of an integer variable's missing cells. Missing floats are NaN."""
+        return self._window.source.nodata
+
+    @property
+    def coords(self) -> Mapping[str, Array]:
+        """The coordinates that run along one of its axes."""
+        return _Coords(self._window)
+
+    @property
+    def T(self) -> View:
+        return self.transpose()
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A view of one cell has no length.")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        pairs = zip(self.dims, self.shape, strict=True)
+        sizes = ", ".join(f"{dim}: {n}" if dim else str(n) for dim, n in pairs)
+        return f"<headrace view of {self._window.source.name!r} ({sizes}) {self.dtype}>"
+
+    def __getitem__(self, key: Any) -> View:
+        outer = parse_key(key, self.shape, self.dims)
+        names: dict[int, str | None] = {}
+        for dim, found in zip(self.dims, outer.maps, strict=True):
+            axes = axes_of(found)
+            if not axes and isinstance(found, np.ndarray):
+                axes = _lone_axis(outer)
+            for axis in axes:
+                names[axis] = dim if len(axes) == 1 and axis not in names else None
+        dims = tuple(map(names.get, range(len(outer.shape))))
+        return View._of(Window(self._window.source, self._window.transform.then(outer), dims))
+
+    def sel(
+        self,
+        labels: Mapping[str, Any] | None = None,
+        /,
+        *,
+        method: Literal["nearest"] | None = None,
+        **more: Any,
+    ) -> View:
+        """Select by coordinate: a label, a list of them, or a slice that includes both ends."""
+        if method not in (None, "nearest"):
+            raise HeadraceError(f"`method` is 'nearest' or None, not {method!r}.")
+        view = self
+        for name, wanted in {**(labels or {}), **more}.items():
+            known = view._window.labels()
+            if name not in known:
+                raise UnknownNameError(
+                    f"{view!r} has no coordinate {name!r}. {suggest(name, known)}"
+                )
+            axis = known[name].axis
+            found = every_label(known[name], name, view.shape[axis])
+            view = view[*[slice(None)] * axis, positions_of(name, found, wanted, bool(method))]
+        return view
+
+    def transpose(self, *axes: Any) -> View:
+        """As NumPy's, with numbers or names of dimensions."""
+        if len(axes) == 1 and (axes[0] is None or isinstance(axes[0], tuple | list)):
+            axes = tuple(axes[0] or ())
+        order = [axis_number(self.dims, axis) for axis in axes or range(self.ndim)[::-1]]
+        if sorted(order) != list(range(self.ndim)):
+            raise HeadraceError(f"`transpose` needs each axis of {self!r} once; got {axes}.")
+        source, transform, dims = self._window
+        return View._of(Window(source, transform.transposed(order), tuple(dims[n] for n in order)))
+
+    def astype(self, dtype: DTypeLike) -> View:
+        """As NumPy's, to a type of numbers. `nodata` is converted like any other value."""
+        try:
+            wanted = np.dtype(dtype)
+            if wanted.kind not in "biufc":
+                raise TypeError
+        except TypeError:
+            raise HeadraceError(f"{dtype!r} is not a NumPy type of numbers.") from None
+        return self if wanted == self.dtype else view_of(Cast(self._window, wanted))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.read(), dtype)
+
+    def read(self) -> Array:
+        """Fetch the values."""
+        out = self._empty()
+        read_all([self._reading(out)])
+        return out
+
+    async def read_async(self) -> Array:
+        """Fetch the values. Reads that are awaited together share their requests."""
+        out = self._empty()
+        await read_with_others(self._reading(out))
+        return out
+
+    def min(self, axis: None = None, out: None = None) -> Any:
+        """Of the valid cells, or NaN if there is none. The index has it for a whole variable."""
+        totals = self._totals(axis, out)
+        return self.dtype.type(totals.min) if totals.valid else np.float64("nan")
+
+    def max(self, axis: None = None, out: None = None) -> Any:
+        """See `min`."""
+        totals = self._totals(axis, out)
+        return self.dtype.type(totals.max) if totals.valid else np.float64("nan")
+
+    def mean(self, axis: None = None, dtype: None = None, out: None = None) -> np.float64:
+        """See `min`."""
+        totals = self._totals(axis, dtype, out)
+        return np.float64(totals.sum / totals.valid if totals.valid else "nan")
+
+    def _totals(self, *numpy_options: Any) -> Totals:
+        if any(option is not None for option in numpy_options) or self.dtype.kind == "c":
+            raise HeadraceError(
+                "A view reduces all its real cells at once. For anything else, `read()` it, or "
+                "use `to_xarray()`."
+            )
+        source, transform, _ = self._window
+        if isinstance(source, Stored) and transform.covers(source.shape):
+            return from_index(source)
+        slabs = (self[box].read() for box in slabs_of(self.shape, _SLAB_CELLS))
+        return from_values(slabs, self.nodata)
+
+    def _empty(self) -> Array:
+        try:
+            return np.empty(self.shape, self.dtype)
+        except (MemoryError, ValueError):
+            size = format_bytes(self.size * self.dtype.itemsize)
+            raise HeadraceError(f"{self!r} holds {size}, too much for memory. Slice it.") from None
+
+    def _reading(self, out: Array) -> Reading:
+        reading = Reading()
+        if out.size:
+            self._window.source.plan(self._window.transform, out, reading)
+        return reading
+
+
+class _Coords(Mapping[str, Array]):
+    def __init__(self, window: Window) -> None:
+        self._labels, self._shape = window.labels(), window.transform.shape
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._labels)
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __repr__(self) -> str:
+        return f"<coordinates {', '.join(self)}>"
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._labels:
+            raise UnknownNameError(f"There is no coordinate {name!r}. {suggest(str(name), self)}")
+        found = every_label(self._labels[name], name, self._shape[self._labels[name].axis])
+        return (
+            times.to_user(found.values, found.calendar) if found.calendar else found.values.copy()
+        )
+
+
+def view_of(source: Source) -> View:
+    return View._of(_whole(source))
+
+
+def axis_number(dims: Sequence[str | None], axis: int | str) -> int:
+    if isinstance(axis, str):
+        if axis not in dims:
+            hint = suggest(axis, filter(None, dims))
+            raise UnknownNameError(f"There is no dimension {axis!r}. {hint}")
+        return dims.index(axis)
+    if not isinstance(axis, int | np.integer) or not -len(dims) <= axis < len(dims):
+        raise PositionError(f"There is no axis {axis!r} among {len(dims)}.")
+    return int(axis) % len(dims)
+
+
+def _whole(source: Source) -> Window:
+    return Window(source, Transform.identity(source.shape), source.dims)
+
+
+def _lone_axis(outer: Transform) -> list[int]:
+    """The axis of a list of one position, if only one can be."""
+    taken = {axis for found in outer.maps for axis in axes_of(found)}
+    free = [axis for axis in range(len(outer.shape)) if axis not in taken]
+    return free if len(free) == 1 else []
