@@ -1,0 +1,1 @@
+"""Create arrays, and write regions of them in transactions."""
