@@ -1,0 +1,1 @@
+"""Checkpoints: a step is a version, and each tensor a variable of it."""
