@@ -117,8 +117,8 @@ def test_a_patch_of_56_trillion_cells_takes_a_handful_of_requests(tmp_path, web,
     assert ds["em"].mean() == pytest.approx(3 * int(cube.sum()) / cells)
     found = ds.query("max(em) > 0", dict.fromkeys(BRAIN, 4000)).to_arrow()
     assert found.select([f"{dim}_start" for dim in BRAIN]).to_pylist() == [
-        dict(z_start=0, y_start=0, x_start=0),
-        dict(z_start=16_000, y_start=20_000, x_start=8_000),
+        {"z_start": 0, "y_start": 0, "x_start": 0},
+        {"z_start": 16_000, "y_start": 20_000, "x_start": 8_000},
     ]
 
 
