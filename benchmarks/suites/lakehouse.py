@@ -1,14 +1,8 @@
-"""A dataset of a thousand small appends: the cost of the next, and reading it once compacted.
+"""A dataset of a thousand small appends: the cost of the next, and reading it once compacted."""
 
-Each timing runs in a process of its own: `python -m benchmarks.suites.lakehouse NAME JSON`.
-"""
-
-import json
 import os
 import shutil
 import statistics
-import subprocess
-import sys
 import time
 from functools import partial
 
@@ -54,7 +48,7 @@ def prepare():
     ingest(list(map(source, range(APPENDS))), FOLDER / "once", block=BLOCK)
     began = time.perf_counter()
     Lakehouse(copy("grown", "compacted")).compact()
-    return time.perf_counter() - began
+    return {"value": time.perf_counter() - began}
 
 
 def append(first):
@@ -65,7 +59,7 @@ def append(first):
     dataset, began = copy(f"before{first}", "timed"), time.perf_counter()
     for step in range(first - 1, first - 1 + TIMED):
         ingest(source(step), dataset)
-    return (time.perf_counter() - began) / TIMED
+    return {"value": (time.perf_counter() - began) / TIMED}
 
 
 def plan(url, name):
@@ -78,7 +72,7 @@ def plan(url, name):
         count = len(headrace.open(f"{url}/{name}").query(CONDITION, BLOCK))
         seconds.append(time.perf_counter() - began)
     assert 0 < count < APPENDS // 4 * 8
-    return statistics.median(seconds[1:])
+    return {"value": statistics.median(seconds[1:])}
 
 
 def stream(url, name, seconds):
@@ -93,31 +87,32 @@ def stream(url, name, seconds):
     while (elapsed := time.perf_counter() - began) < seconds:
         batches.set_epoch(batches.epoch + 1)
         delivered += sum(batch["v"].nbytes for batch in batches)
-    return delivered / elapsed / 1e6
+    return {"value": delivered / elapsed / 1e6}
 
 
-def measure(function, **arguments):
-    command = [sys.executable, "-m", __spec__.name, function, json.dumps(arguments)]
-    result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    print(f"  {function} {arguments}: {result}", file=sys.stderr, flush=True)
-    return result
+def measure(run, function, **arguments):
+    return run.measure(f"suites.lakehouse.{function}", **arguments)["value"]
 
 
 def appends(run):
-    run.note("Compacting 1,000 appends", f"{measure('prepare'):.1f} s")
+    run.note("Compacting 1,000 appends", f"{measure(run, 'prepare'):.1f} s")
     compare(run)
     shutil.rmtree(FOLDER)
 
 
 def compare(run):
-    costs = run.paired(**{str(n): partial(measure, "append", first=n) for n in (10, APPENDS)})
+    costs = run.paired(**{str(n): partial(measure, run, "append", first=n) for n in (10, APPENDS)})
     run.ratio("The 1,000th append", costs[str(APPENDS)], costs["10"], "the 10th", 0.5, "s")
     names = ("compacted", "once", "grown")
     with store() as url:
         where = {"url": f"{url}/{FOLDER.name}"}
         for label, unit, timing in (
-            ("Opening and planning", "s", partial(measure, "plan", **where)),
-            ("Streaming", "MB/s", partial(measure, "stream", seconds=run.seconds / 2, **where)),
+            ("Opening and planning", "s", partial(measure, run, "plan", **where)),
+            (
+                "Streaming",
+                "MB/s",
+                partial(measure, run, "stream", seconds=run.seconds / 2, **where),
+            ),
         ):
             found = run.paired(**{name: partial(timing, name=name) for name in names})
             # Within 20%: at most 1.2 times the seconds, or at least 0.8 times the rate.
@@ -127,6 +122,3 @@ def compare(run):
 
 
 WORKLOADS = {"appends": appends}
-
-if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](**json.loads(sys.argv[2]))))

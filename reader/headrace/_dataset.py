@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from headrace._arrays import Array
 from headrace._coords import Coords
-from headrace._errors import QueryError, UnknownNameError, suggest
+from headrace._errors import QueryError, UnknownNameError, require, suggest
 from headrace._index.tree import Index
 from headrace._index.versions import MAIN, Version
 from headrace._loader.ranks import once_for_all_ranks
@@ -23,6 +23,9 @@ from headrace._sql.literals import plain_parameter
 from headrace._storage.location import Location, Prefixes
 from headrace._tables.load import digest, load_tables
 from headrace._view import View
+
+if TYPE_CHECKING:
+    import xarray
 
 
 def open(
@@ -99,6 +102,13 @@ class Dataset:
                 f"There is no variable {name!r}. {hint}{suggest(str(name), self._names)}"
             )
         return View(self._index, self._index.manifest.variables[name])
+
+    def to_xarray(self, **options: Any) -> xarray.Dataset:
+        """A lazy `xarray.Dataset`. The options, such as `chunks`, are `xarray.open_dataset`'s."""
+        require("xarray", "xarray", "to_xarray")
+        from headrace._xarray import to_xarray
+
+        return to_xarray(self._index, options)
 
     def query(
         self,

@@ -58,7 +58,7 @@ def _variables(
 def _meaning(variable: Variable) -> Any:
     """What rows depend on. Blocks carry their own boxes, so their usual shape is no part of it."""
     units = {"units": variable.attrs.get("units")}
-    return replace(variable, tree=0, block=(), attrs=units, digest=None)
+    return replace(variable, tree=0, block=(), z_order=None, attrs=units, digest=None)
 
 
 def _coordinates(

@@ -266,7 +266,8 @@ def _reblocked(
         # Tiles that were left off stay off. Others are chosen again for the new block.
         is_off = old.tile is None and choose_tile(old.block) is not None
         tile = old.tile if is_off or lengths == old.block else choose_tile(lengths)
-        variables[name] = replace(old, block=lengths, tile=tile)
+        z_order = old.z_order if lengths == old.block else None
+        variables[name] = replace(old, block=lengths, tile=tile, z_order=z_order)
     return variables
 
 
