@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import headrace_indexing
+import headrace_indexing._exporting.command
 import headrace_indexing._jobs.commands
 import headrace_indexing._selecting
 from headrace._cli import (
