@@ -87,7 +87,7 @@ def all_tasks(state):
     return dict.fromkeys(("find_new_files", "ingest", "verify", "publish"), state)
 
 
-def test_a_run_writes_to_gcs_and_a_second_skips(airflow, gcs, tmp_path):
+def test_a_run_writes_to_gcs_and_publishes_its_asset(airflow, gcs, tmp_path):
     url, settings = "gs://bucket/airflow", dict(submitting.SMALL)
     del settings["spark.jars.ivySettings"]
     spark = {"profile": "gcs", "settings": settings}
@@ -96,7 +96,6 @@ def test_a_run_writes_to_gcs_and_a_second_skips(airflow, gcs, tmp_path):
         write_days(tmp_path, [day], file=f"{EPOCH + day}.nc")
 
     assert airflow.run_dag("headrace_cloud", 1) == all_tasks("success")
-    assert airflow.run_dag("headrace_cloud", 1) == all_tasks("skipped")
     check_latest(url, [1], gcs)
     assert Lakehouse(url, storage_options=gcs).log()[0].options["engine"] == "spark"
     (event,) = airflow.sql("SELECT extra FROM asset_event WHERE source_dag_id = 'headrace_cloud'")

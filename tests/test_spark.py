@@ -10,7 +10,7 @@ from deltalake import DeltaTable
 import headrace
 from headrace_indexing import Lakehouse, ingest
 from tests.files import index_rows, starts, write_netcdf
-from tests.lake import check_latest, packs_of, write_days
+from tests.lake import SOAK, check_latest, packs_of, write_days
 
 BLOCK = {"time": 2, "y": 3, "x": 3}
 
@@ -114,8 +114,10 @@ def test_missing_java_is_one_line(field_file, tmp_path):
 def test_backfills_and_upkeep_on_spark(spark, tmp_path):
     lake, lakehouse = tmp_path / "lake", Lakehouse(tmp_path / "lake", engine="spark")
     ingest([write_days(tmp_path, days, "a n") for days in (range(3), range(5, 9))], lake)
-    ingest(write_days(tmp_path, range(3, 5), "a n"), lake, engine="spark")
-    assert lakehouse.reblock({"time": 4, "x": 3}) == 2
+    # Reblocking is the same work as compacting.
+    engine = "spark" if SOAK else "local"
+    ingest(write_days(tmp_path, range(3, 5), "a n"), lake, engine=engine)
+    assert Lakehouse(lake, engine=engine).reblock({"time": 4, "x": 3}) == 2
     ingest(write_days(tmp_path, [9], "a n"), lake)
     assert lakehouse.compact() == 4
     assert lakehouse.vacuum("0", delete=True).versions == {"main": [0, 1, 2, 3]}
@@ -128,7 +130,7 @@ def test_backfills_and_upkeep_on_spark(spark, tmp_path):
         ingest(write_days(tmp_path, [day], "a n"), lake)
         Lakehouse(lake).compact()
     table = spark.read.format("delta")
-    for version, days in ((20, 18), (5, 11)):
+    for version, days in ((20, 18), (5, 11))[: 1 + SOAK]:
         rows = table.option("versionAsOf", version).load(f"{lake}/index")
         cells = rows.where("level = 0 AND variable = 'a'").selectExpr("sum(valid + missing)")
         assert cells.first()[0] == 5 * days

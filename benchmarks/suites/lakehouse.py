@@ -62,24 +62,24 @@ def append(first):
     return {"value": (time.perf_counter() - began) / TIMED}
 
 
-def plan(url, name):
+def plan(url, dataset):
     """The median seconds from `open` to the last verdict. Nothing is cached between them."""
     import headrace
 
     seconds = []
     for _ in range(16):
         began = time.perf_counter()
-        count = len(headrace.open(f"{url}/{name}").query(CONDITION, BLOCK))
+        count = len(headrace.open(f"{url}/{dataset}").query(CONDITION, BLOCK))
         seconds.append(time.perf_counter() - began)
     assert 0 < count < APPENDS // 4 * 8
     return {"value": statistics.median(seconds[1:])}
 
 
-def stream(url, name, seconds):
+def stream(url, dataset, seconds):
     """MB/s over whole shuffled epochs."""
     import headrace
 
-    batches = headrace.open(f"{url}/{name}").query(window=BLOCK).to_numpy(shuffle=True)
+    batches = headrace.open(f"{url}/{dataset}").query(window=BLOCK).to_numpy(shuffle=True)
     for batch in batches:
         last = batch
     np.testing.assert_array_equal(last["v"][0], field.window(last["_origin"][0], field.BLOCK))
@@ -114,7 +114,7 @@ def compare(run):
                 partial(measure, run, "stream", seconds=run.seconds / 2, **where),
             ),
         ):
-            found = run.paired(**{name: partial(timing, name=name) for name in names})
+            found = run.paired(**{name: partial(timing, dataset=name) for name in names})
             # Within 20%: at most 1.2 times the seconds, or at least 0.8 times the rate.
             peer, target = "ingested at once", 0.84 if unit == "s" else 0.8
             run.ratio(f"{label}, compacted", found["compacted"], found["once"], peer, target, unit)
