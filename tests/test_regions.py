@@ -10,13 +10,13 @@ from multiprocessing import get_context
 
 import numpy as np
 import pytest
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import headrace
-from headrace_indexing import ConflictError, Lakehouse, ingest
+from headrace_indexing import ConflictError, Lakehouse, Transaction, export, ingest
 from headrace_indexing._regions import schema
-from headrace_indexing._regions.transaction import Transaction
 from tests import lake
 from tests.conftest import lacking
 from tests.servers import ROOT
@@ -225,6 +225,20 @@ def test_processes_contribute_to_one_commit(s3):
     ):
         tx.include(pool.map(partial(write_part, tx.writer()), range(4)))
     check_parts(url, storage_options=s3)
+
+
+def test_spark_tasks_contribute_to_one_commit_and_export_it(spark, dataset, tmp_path):
+    def task(part):
+        writer["v"][part[0]] = part[1]
+        return writer.finish()
+
+    parts = [(slice(3 * part, 3 * part + 3), values_of(part)) for part in range(4)]
+    with Transaction(dataset, engine="spark") as tx:
+        writer = tx.writer()
+        tx.include(spark.sparkContext.parallelize(parts, 2).map(task).collect())
+    check_parts(dataset)
+    export(dataset, tmp_path / "out", engine="spark")
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "out/v"), headrace.open(dataset)["v"])
 
 
 def test_beam_contributes_to_one_commit(dataset):

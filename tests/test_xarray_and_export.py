@@ -10,11 +10,8 @@ import xarray as xr
 import zarr
 
 import headrace
-from headrace._xarray import HeadraceBackend, to_xarray
-from headrace_indexing import ingest
-from headrace_indexing._exporting.zarr import export
+from headrace_indexing import Transaction, export, ingest
 from headrace_indexing._planning import shapes
-from headrace_indexing._regions.transaction import Transaction
 
 
 @pytest.fixture(scope="module", params=["360_day", "standard"])
@@ -48,8 +45,8 @@ def test_xarray_sees_what_it_sees_in_the_source(original, chunks):
     expected, dataset = original
     points = {"time": xr.Variable("p", [6, 2, 4]), "x": xr.Variable("p", [0, 5, 5])}
     for found in (
-        xr.open_dataset(dataset, engine=HeadraceBackend, chunks=chunks),
-        pickle.loads(pickle.dumps(to_xarray(headrace.open(dataset)._index, {"chunks": chunks}))),
+        xr.open_dataset(dataset, engine="headrace", chunks=chunks),
+        pickle.loads(pickle.dumps(headrace.open(dataset).to_xarray(chunks=chunks))),
     ):
         assert (found.heat.chunks is None) == (chunks is None)
         for key in (
@@ -63,14 +60,12 @@ def test_xarray_sees_what_it_sees_in_the_source(original, chunks):
 
 
 def test_xarray_is_lazy_and_tells_versions_apart(tmp_path, web):
-    for value in (np.arange(8), 2 * np.arange(8)):
-        with Transaction(tmp_path / "ds") as tx:
-            if value[1] == 1:
-                tx.create("v", {"y": 10**7, "x": 8}, "i4", nodata=-1)
-            tx["v"][5] = value
+    with Transaction(tmp_path / "ds") as tx:
+        tx.create("v", {"y": 10**5, "x": 8}, "i4", nodata=-1)[5] = np.arange(8)
+    with Transaction(tmp_path / "ds") as tx:
+        tx["v"][5] = 2 * np.arange(8)
     old, new = (
-        to_xarray(headrace.open(f"{web.url}/ds", n)._index, {"chunks": -1, "mask_and_scale": False})
-        for n in (0, 1)
+        headrace.open(f"{web.url}/ds", n).to_xarray(chunks=-1, mask_and_scale=False) for n in (0, 1)
     )
     change = (new.v[5] - old.v[5]).data
     assert (web.pack_bytes(), old.v.dtype, old.v.attrs) == (0, "i4", {"_FillValue": -1})

@@ -19,7 +19,7 @@ if __name__ == "__main__":
     from apache_beam.options.pipeline_options import PipelineOptions
     from apache_beam.runners.direct.direct_runner import BundleBasedDirectRunner
 
-    from headrace_indexing._regions.transaction import Transaction
+    from headrace_indexing import Transaction
     from headrace_indexing.beam import WriteRegions
 
     regions = [("v", np.s_[3 * part : 3 * part + 3], values_of(part)) for part in range(4)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 import time
@@ -29,7 +30,7 @@ class _Cache:
     def __init__(self, capacity: int) -> None:
         self.capacity, self.lock = capacity, threading.Lock()
         self._blocks: dict[Any, tuple[Array, object]] = {}
-        self._replies: OrderedDict[object, tuple[list[Any], int]] = OrderedDict()
+        self._replies: OrderedDict[object, tuple[tuple[Any, ...], int]] = OrderedDict()
         self._size = 0
 
     def get(self, names: list[Any]) -> list[Array | None]:
@@ -43,7 +44,7 @@ class _Cache:
         reply, size = object(), size + _BOOKKEEPING_BYTES * len(names)
         with self.lock:
             self._blocks.update((n, (part, reply)) for n, part in zip(names, parts, strict=True))
-            self._replies[reply] = names, size
+            self._replies[reply] = tuple(names), size
             self._size += size
         self.trim()
 
@@ -58,8 +59,9 @@ class _Cache:
 
 
 _cache = _Cache(256 * MIB)
-# What each opened version has learnt of its store. It also tells that version's blocks apart.
-_controls: weakref.WeakKeyDictionary[Index, DepthControl] = weakref.WeakKeyDictionary()
+# For each opened version: a number that tells its blocks apart, and what it knows of its store.
+_opened: weakref.WeakKeyDictionary[Index, tuple[int, DepthControl]] = weakref.WeakKeyDictionary()
+_numbers = itertools.count()
 
 
 def set_cache_size(size: int | str) -> None:
@@ -71,51 +73,55 @@ def set_cache_size(size: int | str) -> None:
 class CachingFetcher(Fetcher):
     def __init__(self, index: Index, largest_region: int) -> None:
         """Large regions use the cache and add nothing to it, or they would push all else out."""
-        super().__init__(
-            index.location, control=_controls.setdefault(index, DepthControl(time.monotonic()))
-        )
+        fresh = next(_numbers), DepthControl(time.monotonic())
+        self._number, control = _opened.setdefault(index, fresh)
+        super().__init__(index.location, control=control)
         self._adds = 0 < largest_region <= _cache.capacity // 8
 
     def submit(self, reads: Iterable[Read], *, urgent: bool = False) -> list[Future[Any]]:
-        results, asked, endings = list[Future[Any]](), [], []
-        for read in reads:
-            parts = zip(read.checksums or (), read.lengths, strict=False)
-            names = [(self._control, *part) for part in parts]
-            found = _cache.get(names)
-            results.append(result := Future[Any]())
-            absent = [n for n, part in enumerate(found) if part is None]
-            if names and not absent:
-                result.set_result(found)
+        looked = [(read, _cache.get(self._names(read))) for read in reads]
+        absent = [_absent(read, found) for read, found in looked]
+        fetching = iter(super().submit(filter(None, absent), urgent=urgent))
+        results = []
+        for (read, found), asked in zip(looked, absent, strict=True):
+            results.append(next(fetching) if asked is read else Future[Any]())
+            if asked is None:
+                results[-1].set_result(found)
                 continue
-            asked.append(_narrowed(read, absent) if len(absent) < len(names) else read)
-            size = asked[-1].offsets[-1] + asked[-1].lengths[-1] - asked[-1].offsets[0]
-            endings.append(partial(self._arrived, result, found, [names[n] for n in absent], size))
-        for fetched, ending in zip(super().submit(asked, urgent=urgent), endings, strict=True):
-            fetched.add_done_callback(ending)
+            fetched = results[-1] if asked is read else next(fetching)
+            if self._adds and found:
+                fetched.add_done_callback(partial(self._keep, asked))
+            if asked is not read:
+                fetched.add_done_callback(partial(_complete, results[-1], found))
         return results
 
-    def _arrived(
-        self,
-        result: Future[Any],
-        found: list[Array | None],
-        names: list[Any],
-        size: int,
-        fetched: Future[Any],
-    ) -> None:
-        if fetched.cancelled():
-            result.cancel()
-        elif (error := fetched.exception()) is not None:
-            result.set_exception(error)
-        elif not names:
-            result.set_result(fetched.result())
-        else:
-            if self._adds:
-                _cache.put(names, fetched.result(), size)
-            new = iter(fetched.result())
-            result.set_result([next(new) if part is None else part for part in found])
+    def _names(self, read: Read) -> list[Any]:
+        parts = zip(read.checksums or (), read.lengths, strict=False)
+        return [(self._number, *part) for part in parts]
+
+    def _keep(self, read: Read, fetched: Future[Any]) -> None:
+        if not fetched.cancelled() and fetched.exception() is None:
+            size = read.offsets[-1] + read.lengths[-1] - read.offsets[0]
+            _cache.put(self._names(read), fetched.result(), size)
 
 
-def _narrowed(read: Read, parts: list[int]) -> Read:
+def _complete(result: Future[Any], found: list[Array | None], fetched: Future[Any]) -> None:
+    if fetched.cancelled():
+        result.cancel()
+    elif (error := fetched.exception()) is not None:
+        result.set_exception(error)
+    else:
+        new = iter(fetched.result())
+        result.set_result([next(new) if part is None else part for part in found])
+
+
+def _absent(read: Read, found: list[Array | None]) -> Read | None:
+    """The read for the parts that were not found."""
+    parts = [number for number, part in enumerate(found) if part is None]
+    if len(parts) == len(found):
+        return read
+    if not parts:
+        return None
     offsets, lengths, checksums = (
         [column[n] for n in parts] for column in (read.offsets, read.lengths, read.checksums or ())
     )

@@ -175,14 +175,13 @@ def _locate(index: Index, fetcher: CachingFetcher, sets: list[list[Region]]) -> 
         np.subtract.at(uncovered, found.owner, (highs - lows).prod(axis=1))
         for number in np.flatnonzero(uncovered).tolist():
             regions[number].blank()
-        ends = ((end - first[found.owner]).tolist() for end in (lows, highs))
-        pieces = list(zip(map(regions.__getitem__, found.owner.tolist()), *ends, strict=True))
-        yield Pairs(found, lows, highs, partial(_paste, pieces))
+        ends = np.stack([lows, highs], axis=1) - first[found.owner, None]
+        yield Pairs(found, lows, highs, partial(_paste, regions, found.owner.tolist(), ends))
 
 
-def _paste(pieces: list[tuple[Region, list[int], list[int]]], pair: int, values: Array) -> None:
-    region, start, stop = pieces[pair]
-    region.paste(start, stop, values)
+def _paste(regions: list[Region], owners: list[int], ends: Array, pair: int, values: Array) -> None:
+    start, stop = ends[pair].tolist()
+    regions[owners[pair]].paste(start, stop, values)
 
 
 def read_all(readings: Sequence[Reading], *, keep: bool = True) -> None:
