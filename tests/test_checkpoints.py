@@ -98,6 +98,10 @@ def test_steps_share_blocks_and_show_the_first_nan(tmp_path, web):
     assert headrace.open(url)["frozen"][700, 5].read() == state["frozen"][700, 5].item()
     assert web.pack_bytes() == 2**20
 
+    found = headrace.open(dataset).query("SELECT max(frozen) AS top, count(head) AS n FROM windows")
+    (row,) = found.to_arrow().to_pylist()
+    assert (row["top"], row["n"]) == (state["frozen"].max().item(), 64 * 64 - 2)
+
     lakehouse = Lakehouse(dataset)
     lakehouse.tag("best", 1)
     lakehouse.compact()

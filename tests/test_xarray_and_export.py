@@ -8,9 +8,11 @@ import pytest
 import tensorstore
 import xarray as xr
 import zarr
+from typer.testing import CliRunner
 
 import headrace
 from headrace_indexing import Transaction, export, ingest
+from headrace_indexing._cli import app
 from headrace_indexing._planning import shapes
 
 
@@ -94,7 +96,10 @@ def test_three_libraries_read_an_export(original, tmp_path, monkeypatch):
 def test_an_export_has_only_the_shards_that_were_written(tmp_path):
     with Transaction(tmp_path / "ds") as tx:
         tx.create("v", {"z": 30_000, "y": 40_000, "x": 40_000}, "u1", fill=7)[9, 9, :3] = [1, 0, 3]
-    export(tmp_path / "ds", tmp_path / "out")
+        tx.create("unwritten", ["y", "x"], "?")
+    said = CliRunner().invoke(app, ["export", str(tmp_path / "ds"), str(tmp_path / "out")])
+    assert said.output == "Exported version 0\n"
+    assert not with_tensorstore(tmp_path / "out/unwritten")[:9, :9].read().result().any()
     assert sum(path.is_file() for path in (tmp_path / "out/v/c").rglob("*")) == 1
     found = with_tensorstore(tmp_path / "out/v")
     assert found[9, 9, :4].read().result().tolist() == [1, 0, 3, 7]

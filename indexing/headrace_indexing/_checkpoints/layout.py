@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from headrace._arrays import Array
@@ -68,8 +69,7 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     """Every bit is kept: a bfloat16 is the upper half of a float32."""
     tensor = tensor.cpu().contiguous()
     if tensor.dtype == torch.bfloat16:
-        wide = tensor.view(torch.uint16).numpy().astype("u4")
-        wide <<= 16
+        wide: Array = np.left_shift(tensor.view(torch.uint16).numpy(), 16, dtype="u4")
         return wide.view("f4")
     return (tensor if tensor.dtype in _NUMPY_TYPES else tensor.view(torch.uint8)).numpy()
 
@@ -86,7 +86,7 @@ def paste(target: Array, values: Array) -> None:
     if target.dtype == values.dtype:
         target[...] = values
     else:
-        target[...] = values.view("u4") >> 16
+        np.right_shift(values.view("u4"), 16, out=target, casting="unsafe")
 
 
 def is_stored(shape: Sequence[int]) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
@@ -13,6 +14,8 @@ from headrace._view.regions import Reading, read_all
 
 _BATCHES_AT_ONCE = 16
 _LARGEST_BATCH = 4096
+# A failure that took longer is the store's, and would take as long again for each part.
+_QUICK_FAILURE_SECONDS = 10
 
 _Waiter: TypeAlias = tuple[Reading, asyncio.Future[None]]
 
@@ -46,10 +49,11 @@ class _Batcher:
 
     def _run(self, batch: list[_Waiter]) -> None:
         batch, failure = [waiter for waiter in batch if not waiter[1].done()], None
+        began = time.monotonic()
         try:
             read_all([reading for reading, _ in batch])
         except Exception as error:
-            if len(batch) > 1:
+            if len(batch) > 1 and time.monotonic() - began < _QUICK_FAILURE_SECONDS:
                 # In halves, so that one damaged block fails only the reads that need it.
                 self._threads.submit(self._run, batch[::2])
                 self._threads.submit(self._run, batch[1::2])
