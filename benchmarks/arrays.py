@@ -11,7 +11,7 @@ from benchmarks import field, readers
 
 PATCHES, PATCH = 1000, (1, 100, 100)
 # 403 MB each, and not on the edges of blocks.
-SLICES = [np.s_[first : first + 128, 30:730, 100:1225] for first in (301, 702, 1103)]
+SLICES = [np.s_[first : first + 128, 30:730, 100:1225] for first in (2, 301, 602, 903, 1201, 1502)]
 # A transformer of 2.0 GB: 32 layers of this width in float32, or 64 in bfloat16.
 WIDTH = 1144
 
@@ -55,11 +55,11 @@ def tensorstore_reader(url, cache_mb, requests, batch):
 
 
 def reading(url, workload, **tensorstore):
-    """Seconds for each of three rounds of new cells, on average, after one to warm up."""
+    """The median seconds of five rounds of new cells, after one to warm up."""
     read = tensorstore_reader(url, **tensorstore) if tensorstore else headrace_reader(url)
-    rounds = [patches_of(seed) for seed in range(4)]
+    rounds = [patches_of(seed) for seed in range(len(SLICES))]
     if workload == "slices":
-        rounds = [[np.s_[:32]], *([box] for box in SLICES)]
+        rounds = [[box] for box in SLICES]
     seconds = []
     for boxes in rounds:
         began = time.perf_counter()
@@ -69,7 +69,7 @@ def reading(url, workload, **tensorstore):
             steps, *rest = boxes[-1]
             np.testing.assert_array_equal(found[-1][-1], field.step(steps.stop - 1)[*rest])
         del found
-    return {"seconds": float(np.mean(seconds[1:]))}
+    return {"seconds": float(np.median(seconds[1:]))}
 
 
 def model_state(dtype, make):

@@ -12,7 +12,7 @@ WORDS = {"slices": "Slices of 403 MB", "patches": "1,000 concurrent 100 x 100 pa
 # A cache of 20 MB keeps the shards' indexes, and one of 256 MB is as large as Headrace's.
 SWEEP = [
     dict(zip(("cache_mb", "requests", "batch"), settings, strict=True))
-    for settings in [(0, 32, 1), (20, 32, 0), (20, 256, 0), (20, 256, 1), (256, 256, 1)]
+    for settings in [(20, 32, 1), (20, 256, 0), (20, 256, 1), (256, 256, 1)]
 ]
 
 

@@ -66,7 +66,9 @@ def scan_pairs(
     scan_several([Pairs(found, lows, highs, visit)], advance)
 
 
-def scan_several(scans: Sequence[Pairs], advance: Callable[[int], None] = lambda _: None) -> None:
+def scan_several(
+    scans: Sequence[Pairs], advance: Callable[[int], None], memory: int = _MEMORY
+) -> None:
     """For any variables that share a fetcher."""
     scans = [scan for scan in scans if len(scan.found)]
     if not scans:
@@ -79,7 +81,7 @@ def scan_several(scans: Sequence[Pairs], advance: Callable[[int], None] = lambda
     count = sum(len(scan.found) for scan in scans)
     size = sum(int(_block_sizes(scan.found).sum()) for scan in scans)
     groups = (group for scan in scans for group in _groups_of_pairs(scan))
-    _run(scans[0].found.lookup, groups, one, size // count, count, advance)
+    _run(scans[0].found.lookup, groups, one, size // count, count, advance, memory)
 
 
 def _block_sizes(found: Overlaps) -> Array:
@@ -155,6 +157,7 @@ def _run(
     region_bytes: int,
     regions: int,
     advance: Callable[[int], None],
+    memory: int = _MEMORY,
 ) -> None:
     def work(claim: Claim) -> int:
         for group, some in claim:
@@ -165,7 +168,7 @@ def _run(
     each = min(max(_TASK_BYTES // max(region_bytes, 1), 1), 256)
     fitting = max(_MEMORY // max(region_bytes, 1), 1)
     threads = min(core_count(), MOST_THREADS, -(-regions // each), fitting)
-    limits = Limits(each, threads, results_ahead=4 * threads, memory=_MEMORY)
+    limits = Limits(each, threads, results_ahead=4 * threads, memory=memory)
     with closing(Pipeline([lookup.fetcher], groups, work, limits)) as pipeline:
         for done in pipeline:
             advance(done)

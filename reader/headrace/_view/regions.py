@@ -18,8 +18,12 @@ from headrace._reading.buffers import Spares
 from headrace._reading.grid import Axis, Grid
 from headrace._reading.overlaps import Lookup
 from headrace._reading.scan import Pairs, scan_several
+from headrace._units import MIB
 from headrace._view.cache import CachingFetcher
 from headrace._view.transform import Line, Transform, axes_of
+
+# More would mostly be fresh pages, which cost more than decoding does.
+_FETCHED_AHEAD = 128 * MIB
 
 
 @dataclass(eq=False)
@@ -160,7 +164,7 @@ def _fetch(regions: Sequence[Region], keep: bool) -> None:
         with CachingFetcher(index, max(sizes) * keep) as fetcher:
             scans = list(_locate(index, fetcher, list(alike.values())))
             with progress("Reading blocks", sum(len(scan.found) for scan in scans)) as advance:
-                scan_several(scans, advance)
+                scan_several(scans, advance, _FETCHED_AHEAD)
 
 
 def _locate(index: Index, fetcher: CachingFetcher, sets: list[list[Region]]) -> Iterator[Pairs]:
