@@ -233,7 +233,7 @@ def test_spark_tasks_contribute_to_one_commit_and_export_it(spark, dataset, tmp_
         return writer.finish()
 
     parts = [(slice(3 * part, 3 * part + 3), values_of(part)) for part in range(4)]
-    with Transaction(dataset, engine="spark") as tx:
+    with Transaction(dataset, engine="spark" if lake.SOAK else "local") as tx:
         writer = tx.writer()
         tx.include(spark.sparkContext.parallelize(parts, 2).map(task).collect())
     check_parts(dataset)
