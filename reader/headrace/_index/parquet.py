@@ -257,8 +257,6 @@ def _row_group(
     rows = rows if rows.schema == schema else rows.cast(schema)
     if columns == _PLANNING_COLUMNS:
         rows = RowGroup(rows, file << _GROUP_BITS | group)
-    # Arrow would keep its scratch memory, separately for each thread that has parsed.
-    pa.default_memory_pool().release_unused()
     return rows
 
 

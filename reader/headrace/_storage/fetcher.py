@@ -177,7 +177,8 @@ class Fetcher:
                 self._failed(job, Failure.DAMAGED, self._location.describe(error))
 
         try:
-            self._loop.run_in_executor(None, work, job).add_done_callback(done)
+            threads = process.parsers() if job.read.parse else None
+            self._loop.run_in_executor(threads, work, job).add_done_callback(done)
         except RuntimeError:  # The interpreter is exiting.
             self.close()
 

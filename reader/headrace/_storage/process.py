@@ -8,9 +8,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 _BLOCKING_THREADS = 32
+_MOST_PARSERS = 4
 
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
+_parsers: ThreadPoolExecutor | None = None
 _forked = False
 _inherited: list[object] = []
 
@@ -24,6 +26,14 @@ def event_loop() -> asyncio.AbstractEventLoop:
             _loop.set_default_executor(ThreadPoolExecutor(_BLOCKING_THREADS, "headrace-io"))
             threading.Thread(target=_loop.run_forever, name="headrace-loop", daemon=True).start()
         return _loop
+
+
+def parsers() -> ThreadPoolExecutor:
+    """Few, since Arrow keeps scratch memory for each thread that has parsed. For the event loop."""
+    global _parsers
+    if _parsers is None:
+        _parsers = ThreadPoolExecutor(min(core_count(), _MOST_PARSERS), "headrace-parse")
+    return _parsers
 
 
 def is_forked() -> bool:
@@ -43,9 +53,9 @@ def core_count() -> int:
 
 
 def _after_fork() -> None:
-    global _lock, _loop, _forked
-    keep_inherited(_loop)
-    _lock, _loop, _forked = threading.Lock(), None, True
+    global _lock, _loop, _parsers, _forked
+    keep_inherited((_loop, _parsers))
+    _lock, _loop, _parsers, _forked = threading.Lock(), None, None, True
 
 
 os.register_at_fork(after_in_child=_after_fork)
