@@ -9,7 +9,7 @@ demo: .venv/.demo $(if $(filter spark,$(ENGINE)),.venv/.spark)
 	$(BIN)/python examples/demo.py --engine $(ENGINE)
 
 test: .venv/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

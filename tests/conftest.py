@@ -25,6 +25,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker runs all that needs Java, first, so that one Spark serves and fetches the jars."""
+    items.sort(key=lambda item: "java" not in item.fixturenames)
+    for item in items:
+        group = "java" if "java" in item.fixturenames else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 def lacking(error):
     (pytest.fail if os.environ.get("HEADRACE_REQUIRE_SERVICES") else pytest.skip)(str(error))
 
