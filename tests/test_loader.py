@@ -282,7 +282,7 @@ def test_a_selection_is_pinned_small_and_saved(tmp_path, monkeypatch):
     found.save(tmp_path / "saved.json")
     pickled = pickle.dumps(found)
     ingest(write_netcdf(tmp_path / "more.nc", v=("t y x", values)), tmp_path / "dataset")
-    monkeypatch.setattr("headrace._query.plan.decide", None)
+    monkeypatch.setattr("headrace._query.plan.Plan.decide", None)
 
     assert len(pickled) < 2000
     for copy in (pickle.loads(pickled), headrace.load_selection(tmp_path / "saved.json")):

@@ -295,7 +295,7 @@ def test_bad_lookups(levels):
     for lookup, message in (
         (lambda: ds["lnad"], "Did you mean 'land'"),
         (lambda: ds["t"][4], "outside 'time'"),
-        (lambda: ds["t"][[0, 1]], "integers, slices"),
+        (lambda: ds["t"][[0.5, 1]], "integers"),
         (lambda: ds["land"][0, 0], "Too many"),
         (lambda: ds.query().stats(by="lvel"), "Did you mean 'level'"),
     ):
