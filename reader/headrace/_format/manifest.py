@@ -16,6 +16,10 @@ from headrace._errors import HeadraceError
 from headrace._format.schema import FANOUT_BITS, FORMAT_VERSION, SEGMENT_LEVEL
 from headrace._lazy import cached_property
 
+# The dimension along which a collection grows, and that of the bytes of its text columns.
+SAMPLE, TEXT_DIM = "sample", "_utf8"
+SIZE_PREFIX = "_size_"
+
 
 @dataclass(frozen=True)
 class Variable:
@@ -26,7 +30,8 @@ class Variable:
     block: tuple[int, ...]
     nodata: int | None = None
     attrs: dict[str, Any] = field(default_factory=dict)
-    # Latitude or longitude of a curvilinear grid: stored in blocks, but not part of `SELECT *`.
+    # Stored in blocks, but not data: latitude or longitude of a curvilinear grid, or a
+    # collection's column, or its samples' own labels along a dimension.
     is_coordinate: bool = False
     # Of a static variable's values, so that later files can be checked against it.
     digest: str | None = None
@@ -36,6 +41,10 @@ class Variable:
     classes: int = 0
     # In blocks: a box within which they are stored in Z order, the first axis fastest. A hint.
     z_order: tuple[int, ...] | None = None
+    # Set if the values are times, as for a `Coordinate`.
+    calendar: str | None = None
+    # Of a collection's column: "integer", "float", "boolean", "time" or "text".
+    column: str | None = None
 
     @cached_property
     def fill(self) -> float:
@@ -79,6 +88,24 @@ class Manifest:
     attrs: dict[str, Any] = field(default_factory=dict)
     # By the name in a block row's `store`: the URL that its `key` is relative to.
     stores: dict[str, str] = field(default_factory=dict)
+    # Of a collection: the dimensions in which each sample has its own size, at most `sizes`.
+    ragged: tuple[str, ...] | None = None
+
+    @property
+    def is_collection(self) -> bool:
+        return self.ragged is not None
+
+    @cached_property
+    def dims(self) -> dict[str, int]:
+        """The `sizes` that users see."""
+        hidden = TEXT_DIM if self.is_collection else None
+        return {dim: size for dim, size in self.sizes.items() if dim != hidden}
+
+    @property
+    def metadata(self) -> tuple[str, ...]:
+        """The columns that users see. The others hold sizes."""
+        columns = (name for name, found in self.variables.items() if found.column)
+        return tuple(name for name in columns if not name.startswith(SIZE_PREFIX))
 
     @property
     def data_variables(self) -> tuple[str, ...]:
@@ -119,6 +146,7 @@ class Manifest:
                 "segments": [[segment.id, segment.length] for segment in self.segments],
                 "attrs": self.attrs,
                 "stores": self.stores,
+                "ragged": self.ragged,
             }
         )
 
@@ -142,6 +170,7 @@ class Manifest:
             segments=tuple(Segment(*found) for found in fields["segments"]),
             attrs=fields["attrs"],
             stores=fields["stores"],
+            ragged=None if fields.get("ragged") is None else tuple(fields["ragged"]),
         )
 
 
