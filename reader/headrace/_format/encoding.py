@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import Any
@@ -14,7 +15,8 @@ import xxhash
 
 from headrace._arrays import Array
 from headrace._errors import StorageError
-from headrace._format.codecs import blosc_into, undo, unreadable
+from headrace._format.codecs import Codec, blosc_into, undo, unreadable
+from headrace._format.picture_codecs import PICTURE_CODECS, decode_picture
 from headrace._lazy import cached_property
 from headrace._units import MIB
 
@@ -25,6 +27,10 @@ def checksum(data: Any) -> int:
     """XXH3-64 as a signed number, since Delta has no unsigned types."""
     digest = xxhash.xxh3_64_intdigest(data)
     return digest - (digest >> 63 << 64)
+
+
+def _is_picture(codecs: Sequence[Codec]) -> bool:
+    return len(codecs) == 1 and codecs[0].get("id") in PICTURE_CODECS
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,7 @@ class Encoding:
     @lru_cache(maxsize=1024)
     def from_json(text: str) -> Encoding:
         fields = json.loads(text)
-        if reason := unreadable(fields["codecs"]):
+        if not _is_picture(fields["codecs"]) and (reason := unreadable(fields["codecs"])):
             raise StorageError(f"A block uses {reason}, which this Headrace does not read.")
         rules = fields.pop("rules", None)
         return Encoding(
@@ -98,6 +104,11 @@ class Encoding:
             rules=rules and ValueRules(**{**rules, "markers": tuple(rules.get("markers", ()))}),
             **{name: tuple(value) for name, value in fields.items()},
         )
+
+    @cached_property
+    def picture(self) -> Codec | None:
+        """The codec, if the block is a picture file."""
+        return self.codecs[0] if _is_picture(self.codecs) else None
 
     @cached_property
     def _chain(self) -> list[Any]:
@@ -126,7 +137,10 @@ class Encoding:
                 blosc_into(data, out)
                 return
             target = out.reshape(-1).view(np.uint8)
-            if (found := undo(self.codecs, data, target)) is not target:
+            if self.picture is not None:
+                # NumPy skips the copy if the decoder has written to `out` itself.
+                out[...] = self._pixels(data, out.shape, target)
+            elif (found := undo(self.codecs, data, target)) is not target:
                 target[...] = found
         elif self.rules is None:
             out[...] = self.stored_box(data, out.shape)
@@ -139,7 +153,10 @@ class Encoding:
         size = math.prod(shape) * dtype.itemsize
         if size > LARGEST_BLOCK or dtype.kind not in "biuf":
             raise ValueError(f"it claims to hold {size:,} bytes of {dtype}")
-        stored = undo(self.codecs, data, np.empty(size, np.uint8), verify=verify).view(dtype)
+        if self.picture is not None:
+            stored = self._pixels(data, shape)
+        else:
+            stored = undo(self.codecs, data, np.empty(size, np.uint8), verify=verify).view(dtype)
         if self.axes is None:
             stored = stored.reshape(shape)
         else:
@@ -150,3 +167,9 @@ class Encoding:
         if stored.shape != box:
             raise ValueError("its box lies outside its stored shape")
         return stored
+
+    def _pixels(self, data: Array, shape: tuple[int, ...], room: Array | None = None) -> Array:
+        pixels = decode_picture(self.codecs[0], data, (shape[1], shape[2]), room=room)[None]
+        if pixels.shape != shape or pixels.dtype != self.dtype:
+            raise ValueError(f"it holds {pixels.dtype} of shape {pixels.shape}, unlike its box")
+        return pixels
