@@ -123,13 +123,18 @@ class Job:
         self._stagings[name] = None
         return self.dataset / name
 
+    def keeping(self, work: Work) -> Work:
+        """The same work, which a later attempt at this job need not run again."""
+        self.announce()
+        return self._receipts.keeping(work)
+
     def stage(self, workers: Engine, tasks: Sequence[Work]) -> pa.Table:
         """Run tasks. Returns the row that sums up each tree, for `Change.trees`."""
         if not tasks:
             return NO_ROWS
         staging = self.new_staging()
         if len(tasks) > 1:
-            tasks = list(map(self._receipts.keeping, tasks))
+            tasks = list(map(self.keeping, tasks))
         trees = workers.stage(tasks, staging)
         self._staged_trees |= trees_in(trees)
         return trees

@@ -14,6 +14,7 @@ from headrace._arrays import Array
 from headrace._format.encoding import Encoding, ValueRules, checksum
 from headrace._format.schema import BLOCK_LEVEL
 from headrace._format.summary import EXACT_FLOATS
+from headrace._storage.location import Location
 from headrace_indexing._planning.shapes import TASK_BYTES, interleave
 from headrace_indexing._planning.tasks import Task
 from headrace_indexing._writing.copying import Copier
@@ -21,41 +22,53 @@ from headrace_indexing._writing.in_place import blocks_in_place
 from headrace_indexing._writing.rows import block_statistics, rows_table
 from headrace_indexing._writing.values import Block, BlockMaker
 
-__all__ = ["Block", "encoding_for", "is_constant", "run_task", "write_blocks"]
+__all__ = [
+    "Block",
+    "PackWriter",
+    "blocks_of",
+    "encoding_for",
+    "is_constant",
+    "run_task",
+    "write_blocks",
+]
 
 BLOSC_LZ4 = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 1, "blocksize": 0}
 
 
 def run_task(task: Task) -> pa.Table:
     """Its block rows, by rising node."""
-    if task.addresses:
-        return _write(task, blocks_in_place(task))
-    if task.parts:
-        return write_blocks(task, Copier(task))
-    fill, dtype = task.variable.fill, task.variable.dtype
-    return write_blocks(
-        task, lambda start, stop: Block(np.full(np.subtract(stop, start), fill, dtype))
-    )
+    return _write(task, blocks_of(task))
 
 
 def write_blocks(task: Task, make: BlockMaker) -> pa.Table:
-    def blocks() -> Iterator[tuple[list[int], Block]]:
-        for point in itertools.product(*(range(len(edges) - 1) for edges in task.edges)):
-            start, stop = (
-                [e[n + end] for e, n in zip(task.edges, point, strict=True)] for end in (0, 1)
-            )
-            if (block := make(start, stop)) is not None:
-                yield list(point), block
+    return _write(task, _made(task, make))
 
-    return _write(task, blocks())
+
+def blocks_of(task: Task) -> Iterable[tuple[list[int], Block]]:
+    """Each with its place among the task's blocks."""
+    if task.addresses:
+        return blocks_in_place(task)
+    if task.parts:
+        return _made(task, Copier(task))
+    fill, dtype = task.variable.fill, task.variable.dtype
+    return _made(task, lambda start, stop: Block(np.full(np.subtract(stop, start), fill, dtype)))
+
+
+def _made(task: Task, make: BlockMaker) -> Iterator[tuple[list[int], Block]]:
+    for point in itertools.product(*(range(len(edges) - 1) for edges in task.edges)):
+        start, stop = (
+            [e[n + end] for e, n in zip(task.edges, point, strict=True)] for end in (0, 1)
+        )
+        if (block := make(start, stop)) is not None:
+            yield list(point), block
 
 
 def _write(task: Task, blocks: Iterable[tuple[list[int], Block]]) -> pa.Table:
-    rows, places, packs = [], [], _Packs(task)
+    rows, places, packs = [], [], PackWriter(task.dataset, task.key)
     for place, block in blocks:
         row = block_statistics(block.values, task.variable) | {"bytes": 0}
         if not is_constant(row, block.values):
-            row |= block.address or packs.add(block)
+            row |= block.address or packs.add_block(block)
         rows.append(row)
         places.append(place)
     packs.flush()
@@ -72,36 +85,37 @@ def _write(task: Task, blocks: Iterable[tuple[list[int], Block]]) -> pa.Table:
     return rows_table(columns, len(rows)).take(np.argsort(nodes))
 
 
-class _Packs:
-    """A task that is larger than usual writes several."""
+class PackWriter:
+    """Blocks into the pack `key` of a job's dataset, and into further packs once that is full."""
 
-    def __init__(self, task: Task) -> None:
-        self._task, self._key, self._count = task, task.key, 0
-        self._waiting: list[bytes] = []
+    def __init__(self, dataset: Location, key: str, full: int | None = None) -> None:
+        self._dataset, self._first_key, self._full = dataset, key, full or TASK_BYTES
+        self._key, self._count = key, 0
+        self._waiting: list[bytes | memoryview] = []
         self._size = 0
 
-    def add(self, block: Block) -> dict[str, Any]:
-        """Returns the block's address."""
-        if self._size > TASK_BYTES:
-            self.flush()
+    def add_block(self, block: Block) -> dict[str, Any]:
         stored = block.values if block.stored is None else block.stored
         encoding, text = encoding_for(stored.dtype.str, block.rules)
-        data, offset = encoding.encode(stored), self._size
+        return self.add(encoding.encode(stored), text)
+
+    def add(
+        self, data: bytes | memoryview, encoding: str, digest: int | None = None
+    ) -> dict[str, Any]:
+        """Returns the address of a block that is already encoded."""
+        if self._size >= self._full:
+            self.flush()
+        address = {"store": None, "key": self._key, "offset": self._size, "bytes": len(data)}
         self._waiting.append(data)
         self._size += len(data)
-        return {
-            "key": self._key,
-            "offset": offset,
-            "bytes": len(data),
-            "checksum": checksum(data),
-            "encoding": text,
-        }
+        digest = checksum(data) if digest is None else digest
+        return address | {"checksum": digest, "encoding": encoding}
 
     def flush(self) -> None:
         if self._waiting:
-            (self._task.dataset / self._key).write(*self._waiting)
+            (self._dataset / self._key).write(*self._waiting)
         self._waiting, self._size, self._count = [], 0, self._count + 1
-        self._key = f"{self._task.key}.{self._count}"
+        self._key = f"{self._first_key}.{self._count}"
 
 
 def is_constant(row: dict[str, Any], values: Array) -> bool:

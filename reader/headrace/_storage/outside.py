@@ -10,6 +10,9 @@ from urllib.parse import quote, unquote
 from headrace._errors import StorageError
 from headrace._storage.location import Location
 
+# The name among a manifest's `stores` of the keyspace that holds the dataset's own blocks.
+HOME_STORE = "blocks"
+
 _HOSTED = re.compile(r"((?:s3|gs|https?)://[^/]+)/?(.*)", re.DOTALL)
 _MOST_PREFIXES_SHOWN = 3
 
