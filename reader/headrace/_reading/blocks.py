@@ -102,11 +102,22 @@ class Blocks:
         try:
             self.encodings[block].decode(data, out, self.variable.fill)
         except Exception as error:
-            name = _name_block(self.variable, self._nodes["start"], block)
-            read = request.read
-            where = read.store / read.key if read.store else read.key
-            raise StorageError(f"Cannot decode {name} in {where}: {error}") from None
+            raise self.undecodable(block, error) from None
         request.part_decoded()
+
+    def undecodable(self, block: int, error: Exception) -> StorageError:
+        name = _name_block(self.variable, self._nodes["start"], block)
+        read = self.requests[self.request_of[block]].read
+        where = read.store / read.key if read.store else read.key
+        return StorageError(f"Cannot decode {name} in {where}: {error}")
+
+    def take_stored(self, block: int) -> Array:
+        """One use of a block's bytes, for a caller that never asks for its cells."""
+        request = self.requests[self.request_of[block]]
+        data = request.part(self.part_of[block])
+        if self._was_last_use(block):
+            request.part_decoded()
+        return data
 
     def cells(self, block: int) -> Array:
         """A block after cuts. It stays valid until the caller says `used`."""
@@ -118,13 +129,16 @@ class Blocks:
         return values
 
     def used(self, block: int) -> None:
-        with self._counting:
-            self._uses[block] -= 1
-            if self._uses[block]:
-                return
+        if not self._was_last_use(block):
+            return
         values, self._decoded[block] = self._decoded[block], None
         if values is not None and self.request_of[block] >= 0 and block not in self._cuts:
             self._spares.put(values)
+
+    def _was_last_use(self, block: int) -> bool:
+        with self._counting:
+            self._uses[block] -= 1
+            return not self._uses[block]
 
     def _decode(self, block: int) -> Array:
         if self.request_of[block] < 0:
