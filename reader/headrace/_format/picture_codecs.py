@@ -36,6 +36,16 @@ def turned(size: tuple[int, int], orientation: int) -> tuple[int, int]:
     return (size[1], size[0]) if orientation >= 5 else size
 
 
+def overhang(codec: Mapping[str, Any], size: tuple[int, int], shrink: int) -> tuple[int, int]:
+    """How far a shrunk JPEG's first row and column start before the upright picture does.
+
+    Shrinking rounds up at the stored bottom and right, which a rotation may bring to the front.
+    """
+    orientation = codec.get("orientation", 1)
+    above, before = -size[0] % shrink, -size[1] % shrink
+    return above * (orientation in (3, 4, 7, 8)), before * (orientation in (2, 3, 6, 7))
+
+
 def decode_picture(
     codec: Mapping[str, Any],
     data: Any,

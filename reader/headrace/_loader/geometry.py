@@ -1,0 +1,154 @@
+"""Resize and crop, as arithmetic: any chain of them is one box of a sample, and one size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from random import Random
+from typing import Any, NamedTuple, TypeAlias
+
+from headrace._errors import HeadraceError
+from headrace._format.picture_codecs import MOST_PIXELS
+from headrace._units import whole_number
+
+# A random box's width over its height, and how often one is drawn, as in torchvision.
+_WIDEST = 4 / 3
+_ATTEMPTS = 10
+
+
+class Placement(NamedTuple):
+    """A box of a sample, and the rows and columns that it becomes."""
+
+    top: float
+    left: float
+    height: float
+    width: float
+    rows: int
+    columns: int
+
+    def within(self, top: int, left: int, rows: int, columns: int) -> Placement:
+        """A part, counted in the result's pixels."""
+        down, across = self.height / self.rows, self.width / self.columns
+        corner = self.top + top * down, self.left + left * across
+        return Placement(*corner, rows * down, columns * across, rows, columns)
+
+    def sized(self, rows: int, columns: int) -> Placement:
+        return Placement(*self[:4], rows, columns)
+
+
+@dataclass(frozen=True)
+class _Step:
+    size: int | tuple[int, int]
+    _: KW_ONLY
+    dims: tuple[str, str] | None = None
+    interpolate: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        name, size = type(self).__name__, self.size
+        is_pair = isinstance(size, Sequence) and not isinstance(size, str) and len(size) == 2
+        given: Any = size if is_pair else (size, size)
+        pair = tuple(whole_number(n, f"{name}'s size, or (rows, columns),", least=1) for n in given)
+        if math.prod(pair) > MOST_PIXELS:
+            raise HeadraceError(f"{name}({size}) is past the limit of {MOST_PIXELS:,} pixels.")
+        object.__setattr__(self, "size", pair if is_pair else pair[0])
+        if isinstance(self.interpolate, str):
+            object.__setattr__(self, "interpolate", (self.interpolate,))
+        if self.dims is not None and (len(self.dims) != 2 or len(set(self.dims)) != 2):
+            raise HeadraceError(f"dims names two dimensions, as in ('y', 'x'), not {self.dims!r}.")
+
+
+@dataclass(frozen=True)
+class Resize(_Step):
+    """A `sample_transform` to `size`: (rows, columns), or the length of the shorter side.
+
+    Images are interpolated, and so are the variables named in `interpolate`. All others take
+    the nearest cell. `dims` names the two dimensions, if they are not `y` and `x`.
+    """
+
+    def _place(self, before: Placement, _: Random) -> Placement:
+        if isinstance(self.size, tuple):
+            return before.sized(*self.size)
+        shorter = min(before.rows, before.columns)
+        return before.sized(*(self.size * n // shorter for n in (before.rows, before.columns)))
+
+
+@dataclass(frozen=True)
+class Crop(_Step):
+    """A `sample_transform` that cuts out `size`: (rows, columns), or the side of a square.
+
+    It takes the centre, or with `random` a place that follows from the seed, the epoch and the
+    sample. With `scale=(0.08, 1)` it takes a random box with that share of the area, and
+    resizes it to `size`. `dims` and `interpolate` are as for `Resize`.
+    """
+
+    _: KW_ONLY
+    random: bool = False
+    scale: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.size, int):
+            object.__setattr__(self, "size", (self.size, self.size))
+        if self.scale is not None and not (self.random and _are_shares(self.scale)):
+            raise HeadraceError(
+                "scale is the least and the most of the area, as in Crop(224, random=True, "
+                f"scale=(0.08, 1)); got random={self.random}, scale={self.scale!r}."
+            )
+
+    def _place(self, before: Placement, dice: Random) -> Placement:
+        assert isinstance(self.size, tuple)
+        rows, columns = _random_size(before, self.scale, dice) if self.scale else self.size
+        spare = before.rows - rows, before.columns - columns
+        if min(spare) < 0:
+            raise ValueError(
+                f"it has {before.rows} rows and {before.columns} columns, too few for a crop of "
+                f"{rows} x {columns}. Put a Resize first, or ask for a size() in the query"
+            )
+        top, left = (int(dice.random() * (n + 1)) if self.random else n // 2 for n in spare)
+        return before.within(top, left, rows, columns).sized(*self.size)
+
+
+Step: TypeAlias = Resize | Crop
+_UNUSED_DICE = Random(0)
+
+
+def place(steps: Sequence[Step], size: tuple[int, int], seed: int | None) -> Placement:
+    """Where the steps take a sample of `size`. Only random steps need the `seed`."""
+    if not all(size):
+        raise ValueError("it is empty. Leave it out with a condition on size()")
+    placement, dice = Placement(0, 0, *size, *size), _UNUSED_DICE if seed is None else Random(seed)
+    for step in steps:
+        placement = step._place(placement, dice)
+    if placement.rows * placement.columns > MOST_PIXELS:
+        raise ValueError(f"it would have more than the limit of {MOST_PIXELS:,} pixels")
+    return placement
+
+
+def common_size(steps: Sequence[Step], size: tuple[int, int] | None) -> tuple[int, int] | None:
+    """The size of every result, if there is one. `size` is None where samples differ."""
+    for step in steps:
+        if isinstance(step.size, tuple):
+            size = step.size
+        elif size is not None and all(size):
+            size = place([step], size, None)[4:]
+    return size
+
+
+def _are_shares(scale: Any) -> bool:
+    try:
+        least, most = scale
+        return bool(0 < least <= most <= 1)
+    except (TypeError, ValueError):
+        return False
+
+
+def _random_size(whole: Placement, scale: tuple[float, float], dice: Random) -> tuple[int, int]:
+    for _ in range(_ATTEMPTS):
+        area = whole.rows * whole.columns * (scale[0] + dice.random() * (scale[1] - scale[0]))
+        aspect = _WIDEST ** (2 * dice.random() - 1)
+        rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < rows <= whole.rows and 0 < columns <= whole.columns:
+            return rows, columns
+    most = round(min(whole.rows, whole.columns) * _WIDEST)
+    return min(whole.rows, most), min(whole.columns, most)
