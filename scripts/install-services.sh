@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the programs that the tests and benchmarks start: Java, nginx, MinIO, a GCS emulator,
-# Airflow and Beam.
+# Cassandra, Airflow and Beam.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 services=$PWD/.services
@@ -10,6 +10,7 @@ has() { PATH=$services/bin:$PATH:/usr/sbin command -v "$1" >/dev/null; }
 
 debian=()
 has java || debian+=(default-jre-headless)
+has mvn || debian+=(maven)
 has nginx || debian+=(nginx-light)
 [ -e /usr/lib/nginx/modules/ngx_http_lua_module.so ] || debian+=(libnginx-mod-http-lua)
 has tc || debian+=(iproute2)
@@ -38,6 +39,16 @@ if ! has fake-gcs-server; then
   has go || { from_conda_forge go-nocgo; PATH=$services/go-nocgo/bin:$PATH; }
   GOBIN=$services/bin go install github.com/fsouza/fake-gcs-server@v1.56.1
 fi
+
+# Neither Debian nor conda-forge has it.
+pom=scripts/cassandra-pom.xml
+if ! cmp -s $pom "$services/cassandra/installed.xml"; then
+  rm -rf "$services/cassandra"
+  mvn --quiet --batch-mode --file $pom dependency:copy-dependencies \
+    -DoutputDirectory="$services/cassandra"
+  cp $pom "$services/cassandra/installed.xml"
+fi
+
 # In an environment of its own: its Spark provider brings a pyspark that has no spark-submit.
 requirements=airflow_dags/requirements.txt
 if ! cmp -s $requirements "$services/airflow/installed.txt"; then
@@ -54,4 +65,4 @@ if ! cat $requirements pyproject.toml | cmp -s - "$services/beam/installed.txt";
     --editable '.[ingest]'
   cat $requirements pyproject.toml >"$services/beam/installed.txt"
 fi
-echo "Java, nginx, MinIO, the GCS emulator, Airflow and Beam are installed."
+echo "Java, nginx, MinIO, the GCS emulator, Cassandra, Airflow and Beam are installed."
