@@ -82,7 +82,7 @@ def free_port():
 
 
 @contextmanager
-def running(command, port, log, **environment):
+def running(command, port, log, host="127.0.0.1", **environment):
     with open(log, "w") as output:
         process = subprocess.Popen(
             [str(part) for part in command],
@@ -94,12 +94,12 @@ def running(command, port, log, **environment):
         deadline = time.monotonic() + 60
         while True:
             with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                if probe.connect_ex((host, port)) == 0:
                     break
             if process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"{command[0]} did not start:\n{Path(log).read_text()}")
             time.sleep(0.02)
-        yield f"http://127.0.0.1:{port}"
+        yield f"http://{host}:{port}"
     finally:
         process.terminate()
         process.wait()

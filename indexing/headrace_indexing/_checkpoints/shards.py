@@ -145,7 +145,7 @@ def _write_pack(dataset: Location, job: str, old: pa.Table, blocks: Sequence[_Bl
         )
         # A row alone would not keep the bits of a NaN.
         if not (row["valid"] and is_constant(row, values)):
-            row |= packer.add(data, digest, encoding)
+            row |= packer.add(data, encoding, digest)
         place = {"variable": layout.variable.name, "tree": layout.tree, "node": node}
         rows.append({"bytes": 0, **row, **place, "start": start, "stop": stop})
     packer.flush()

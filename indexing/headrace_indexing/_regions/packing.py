@@ -10,53 +10,30 @@ import numpy as np
 import pyarrow as pa
 
 from headrace._arrays import Array
-from headrace._format.encoding import checksum
 from headrace._format.manifest import Variable
 from headrace._format.schema import BLOCK_LEVEL, FANOUT_BITS, PACKS_FOLDER
 from headrace._storage.location import Location
 from headrace._units import MIB
 from headrace_indexing._planning.shapes import bit_count
-from headrace_indexing._writing.packs import encoding_for, is_constant
+from headrace_indexing._writing.packs import Block, PackWriter, is_constant
 from headrace_indexing._writing.rows import rows_table
 from headrace_indexing._writing.uniform import statistics_of
 
 PACK_BYTES = 32 * MIB
 
 
-class Packer:
+class Packer(PackWriter):
     """Its packs have names of their own, so a task that runs twice never overwrites one."""
 
     def __init__(self, dataset: Location, job: str) -> None:
-        self._dataset, self._job = dataset, job
-        self._begin()
+        super().__init__(dataset, f"{PACKS_FOLDER}/{job}/{secrets.token_hex(12)}.pack", PACK_BYTES)
 
     def block(self, values: Array, variable: Variable) -> dict[str, Any]:
         """The block's row, without its place."""
         row = statistics_of(values, variable) | {"bytes": 0}
         if is_constant(row, values):
             return row
-        encoding, text = encoding_for(values.dtype.str, None)
-        data = encoding.encode(np.ascontiguousarray(values))
-        return row | self.add(data, checksum(data), text)
-
-    def add(self, data: bytes | memoryview, digest: int, encoding: str) -> dict[str, Any]:
-        """Returns the block's address."""
-        if self._size >= PACK_BYTES:
-            self.flush()
-        address = {"key": self._key, "offset": self._size, "bytes": len(data)}
-        self._waiting.append(data)
-        self._size += len(data)
-        return address | {"checksum": digest, "encoding": encoding}
-
-    def flush(self) -> None:
-        if self._waiting:
-            (self._dataset / self._key).write(*self._waiting)
-            self._begin()
-
-    def _begin(self) -> None:
-        self._key = f"{PACKS_FOLDER}/{self._job}/{secrets.token_hex(12)}.pack"
-        self._waiting: list[bytes | memoryview] = []
-        self._size = 0
+        return row | self.add_block(Block(np.ascontiguousarray(values)))
 
 
 def block_rows(rows: Sequence[dict[str, Any]], **shared: Any) -> pa.Table:

@@ -31,6 +31,7 @@ from headrace_indexing._regions.schema import NewArray, describe_array, with_arr
 from headrace_indexing._regions.trees import BlockGrid, Overlay
 from headrace_indexing._regions.writer import Contribution, Handover, Target, Writer
 from headrace_indexing._writing.commit import Change, ConflictError, Job
+from headrace_indexing._writing.homes import with_home
 from headrace_indexing._writing.tables import NO_ROWS
 
 _NO_FILES = Snapshot(-1, [], *np.empty((2, 0), np.int64), *np.empty((2, 0, 3), np.int64))
@@ -52,8 +53,9 @@ class Transaction:
         storage_options: Mapping[str, Any] | None = None,
         allow: Prefixes = None,
         single_writer: bool = False,
+        blocks: str | None = None,
     ) -> None:
-        self._dataset = Location.parse(dataset, storage_options).allowing(allow)
+        self._dataset = with_home(Location.parse(dataset, storage_options).allowing(allow), blocks)
         self._base, self._engine = existing(self._dataset, branch), engine
         self._manifest = self._base.manifest if self._base else None
         self._job = Job(self._dataset, self._base, "write", single_writer=single_writer)
@@ -162,7 +164,7 @@ class Transaction:
             raise HeadraceError("Create the arrays before asking for a writer.")
         self._job.announce()
         lean = replace(self._manifest, coordinates={}, segments=(), attrs={})
-        return Writer(self._dataset, self._job.id, lean)
+        return Writer(self._job.dataset, self._job.id, lean)
 
     def _writer_with_handover(self) -> tuple[Writer, Handover]:
         file = (

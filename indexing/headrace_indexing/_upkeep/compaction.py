@@ -17,6 +17,7 @@ from headrace._format.encoding import LARGEST_BLOCK
 from headrace._format.manifest import Manifest, Segment, Variable
 from headrace._format.schema import BLOCK_LEVEL, FANOUT, SEGMENT_LEVEL
 from headrace._index.tree import Index
+from headrace._storage.outside import HOME_STORE
 from headrace._units import MIB, format_bytes
 from headrace_indexing._editing.blocks import rows_of
 from headrace_indexing._editing.placing import steps_in_segment
@@ -26,6 +27,7 @@ from headrace_indexing._planning.detail import choose_tile
 from headrace_indexing._planning.manifests import new_id
 from headrace_indexing._upkeep.rewriting import rewrite
 from headrace_indexing._writing.commit import Change, ConflictError, Job
+from headrace_indexing._writing.homes import IS_PACKED
 from headrace_indexing._writing.revision import mergeable
 from headrace_indexing._writing.rows import boxes_of
 from headrace_indexing._writing.spine import segment_rows
@@ -101,8 +103,8 @@ class _Layout:
 
     def is_in_place(self, segment: Segment) -> bool:
         trees = [self._trees[segment.id, name] for name in self.present(segment)]
-        stores = (rows_of(self.index, BLOCK_LEVEL, tree)["store"] for tree in trees)
-        return bool(self.manifest.stores) and any(found.null_count < len(found) for found in stores)
+        outside = (rows_of(self.index, BLOCK_LEVEL, tree).filter(~IS_PACKED) for tree in trees)
+        return bool(self.manifest.stores.keys() - {HOME_STORE}) and any(map(len, outside))
 
     def misfits(self, segment: Segment | None, names: Iterable[str]) -> list[str]:
         """The variables whose first blocks here are not those that an ingest would make now."""

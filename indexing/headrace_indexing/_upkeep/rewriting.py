@@ -21,6 +21,7 @@ from headrace._units import MIB
 from headrace._view import View
 from headrace_indexing._engines import Work
 from headrace_indexing._planning.tasks import Task, blank_tasks
+from headrace_indexing._writing.homes import with_stored_home
 from headrace_indexing._writing.packs import Block, write_blocks
 
 _LARGEST_TASK = 512 * MIB
@@ -43,7 +44,8 @@ def rewrite(
         sizes[grows.index(True)] = segment.length
     phases = [shift % length for shift, length in zip(shifts, variable.block, strict=True)]
     id, lean = segment.id if segment else None, replace(variable, attrs={})
-    plan = partial(blank_tasks, index.location, job, lean, id, tree, sizes, phases)
+    dataset = with_stored_home(index.location, manifest)
+    plan = partial(blank_tasks, dataset, job, lean, id, tree, sizes, phases)
     # Tasks that span the old blocks read each about once, if they fit in memory.
     tasks = plan(manifest.variables[variable.name].block)
     if max(task.raw_bytes for task in tasks) > _LARGEST_TASK:

@@ -11,8 +11,6 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-import pyarrow.compute as pc
-
 from headrace._errors import StorageError
 from headrace._format.schema import BLOCK_LEVEL, INDEX_FOLDER, PACKS_FOLDER, STAGING_FOLDER
 from headrace._index.tree import Index
@@ -23,6 +21,8 @@ from headrace_indexing._engines import Engine
 from headrace_indexing._history.names import references
 from headrace_indexing._upkeep.lifetimes import Lifetimes
 from headrace_indexing._writing.commit import JOB_ID, Job
+from headrace_indexing._writing.homes import Removal, own_keys
+from headrace_indexing._writing.keyspaces import check_reachable
 from headrace_indexing._writing.leases import leases
 from headrace_indexing._writing.objects import at_once, exists, remove, sizes_under
 from headrace_indexing._writing.revision import HEAD_SUFFIX
@@ -62,13 +62,17 @@ def vacuum(job: Job, workers: Engine, keep_seconds: float, delete: bool) -> Vacu
         }
     heads = survey.heads_of(expiring)
     others = sorted(survey.unneeded_files(expiring, workers) - heads)
+    removal = Removal(dataset, others)
     if delete:
+        for home in removal.homes():
+            check_reachable(home)
         # A version that has lost its head opens no more, so none is ever seen in part.
         remove(dataset, heads)
-        remove(dataset, others)
+        removal.run()
     files = [*staging, *sorted(heads), *others]
     versions = {branch_of(table): found for table, found in expiring.items() if found}
-    return VacuumResult(delete, versions, files, sum(listed[name] for name in files))
+    size = removal.keyspace_bytes + sum(listed[name] for name in files)
+    return VacuumResult(delete, versions, files, size)
 
 
 class _Survey:
@@ -175,5 +179,4 @@ class _Survey:
 def _packs_of(index: Index) -> set[str]:
     with Fetcher(index.location) as fetcher:
         groups = index.files.scan(fetcher, ("store", "key"))
-    own = (pc.unique(rows.filter(pc.field("store").is_null())["key"]) for rows in groups)
-    return {key for keys in own for key in keys.drop_null().to_pylist()}
+    return {key for rows in groups for key in own_keys(rows)}

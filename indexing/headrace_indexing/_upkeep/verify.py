@@ -28,6 +28,7 @@ from headrace._index.tree import Index
 from headrace._storage.outside import follow
 from headrace_indexing._editing.blocks import rows_of, visit_blocks
 from headrace_indexing._engines import Engine
+from headrace_indexing._writing.keyspaces import check_reachable
 from headrace_indexing._writing.records import sources_taken
 from headrace_indexing._writing.rows import boxes_of, parents_of, rows_table
 from headrace_indexing._writing.spine import boxes_from_first_segment, segment_rows, trees_in
@@ -171,9 +172,11 @@ class _Checker:
         def measure(number: int, values: Array) -> None:
             found[number] = statistics_of(values, variable)
 
-        # A place that the user has not allowed is an error, and no fault of the dataset.
+        # A place that the user has not allowed, or a refused login, is no fault of the dataset.
         for store in pc.unique(rows["store"]).drop_null().to_pylist():
-            follow(self._index.location, self._manifest.stores, store)
+            place, _ = follow(self._index.location, self._manifest.stores, store)
+            if place.protocol == "cassandra":
+                check_reachable(place)
         try:
             visit_blocks(self._index, variable, rows, measure)
         except StorageError as error:

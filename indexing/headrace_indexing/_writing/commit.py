@@ -10,6 +10,7 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import pyarrow as pa
@@ -30,7 +31,10 @@ from headrace._storage.delta_log import (
     record_in,
 )
 from headrace._storage.location import Location
+from headrace._storage.outside import HOME_STORE
 from headrace_indexing._engines import Engine, EngineError, Work
+from headrace_indexing._writing.homes import Removal, reach, with_stored_home
+from headrace_indexing._writing.keyspaces import create_table
 from headrace_indexing._writing.leases import Lease, leases
 from headrace_indexing._writing.objects import remove, remove_folder, sizes_under
 from headrace_indexing._writing.receipts import Receipts
@@ -75,9 +79,15 @@ class Job:
         """`table` is where a first version goes. Any other follows `base` in its own."""
         if dataset.protocol in ("http", "https"):
             raise HeadraceError(f"Cannot write to {dataset}: HTTP is for reading only.")
+        # A restore stores no block, and must work even if the latest manifest cannot be read.
+        stored = base.manifest if base and operation != "restore" else None
+        dataset = with_stored_home(dataset, stored) if stored else dataset
+        self._has_new_home = bool(dataset.home) and not (stored and HOME_STORE in stored.stores)
         self.dataset, self.base, self.single_writer = dataset, base, single_writer
         self.table = base.table if base else table
-        key = xxhash.xxh3_64_hexdigest(ascii((operation, self.table, resumes)).encode())
+        # Packs that went to one place are of no use to an attempt that writes to another.
+        purpose = (operation, self.table, resumes, *filter(None, [dataset.home]))
+        key = xxhash.xxh3_64_hexdigest(ascii(purpose).encode())
         self.id = f"{key}-{secrets.token_hex(8)}"
         self._record = {"job": self.id, "operation": operation, "options": dict(options or {})}
         self._lease = Lease(dataset, self.id, single_writer)
@@ -101,6 +111,8 @@ class Job:
 
     def announce(self, **fields: Any) -> None:
         """Tell vacuum that this job is running. It must, before the job writes anything."""
+        if self._has_new_home and self.dataset.home and not self._lease.is_taken:
+            create_table(reach(self.dataset, self.dataset.home))
         if fields or not self._lease.is_taken:
             self._lease.take(**{"holds": self._held, **fields})
 
@@ -163,6 +175,7 @@ class Job:
                 assert base is not None
                 return base.snapshot.version
             self.announce()
+            change = self._naming_home(change)
             files = self._revision.files(base, change, self.staged(), self._staged_trees, workers)
             version = self._swap(base, change, *files)
             if version is not None:
@@ -175,6 +188,18 @@ class Job:
             f"Other writers committed to {self.dataset} first, {_MOST_REBASES} times in a row. "
             "Nothing was changed. Run fewer at once."
         )
+
+    def _naming_home(self, change: Change) -> Change:
+        home, stores = self.dataset.home, change.manifest.stores
+        if self._has_new_home and stores.get(HOME_STORE, home) != home:
+            raise ConflictError(
+                f"Another writer put the blocks of {self.dataset} in {stores[HOME_STORE]} first, "
+                f"so nothing was added from {home}."
+            )
+        if home is None or HOME_STORE in stores:
+            return change
+        manifest = replace(change.manifest, stores={**stores, HOME_STORE: home})
+        return replace(change, manifest=manifest)
 
     def _swap(
         self, base: Index | None, change: Change, added: list[DataFile], removed: list[str]
@@ -227,7 +252,10 @@ class Job:
                 remove(own, [name for name in sizes_under(own) if "/" in name])
                 return
         if self._receipts.withdraw(committed=self._has_committed) and not self._has_committed:
-            remove_folder(self.dataset / PACKS_FOLDER / self.id)
+            packs = f"{PACKS_FOLDER}/{self.id}"
+            names = (f"{packs}/{name}" for name in sizes_under(self.dataset / packs))
+            Removal(self.dataset, names).run()
+            remove_folder(self.dataset / packs)
         remove_folder(own)
         if self.dataset.protocol == "file" and not self._has_committed and self.base is None:
             folders = [f"{self.table}/{LOG_FOLDER}", self.table, PACKS_FOLDER, STAGING_FOLDER]

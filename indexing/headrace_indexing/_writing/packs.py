@@ -18,6 +18,7 @@ from headrace._storage.location import Location
 from headrace_indexing._planning.shapes import TASK_BYTES, interleave
 from headrace_indexing._planning.tasks import Task
 from headrace_indexing._writing.copying import Copier
+from headrace_indexing._writing.homes import Shelf
 from headrace_indexing._writing.in_place import blocks_in_place
 from headrace_indexing._writing.rows import block_statistics, rows_table
 from headrace_indexing._writing.values import Block, BlockMaker
@@ -89,8 +90,8 @@ class PackWriter:
     """Blocks into the pack `key` of a job's dataset, and into further packs once that is full."""
 
     def __init__(self, dataset: Location, key: str, full: int | None = None) -> None:
-        self._dataset, self._first_key, self._full = dataset, key, full or TASK_BYTES
-        self._key, self._count = key, 0
+        self._shelf, self._first_key, self._full = Shelf(dataset), key, full or TASK_BYTES
+        self._key, self._count = self._shelf.key_for(key), 0
         self._waiting: list[bytes | memoryview] = []
         self._size = 0
 
@@ -105,17 +106,17 @@ class PackWriter:
         """Returns the address of a block that is already encoded."""
         if self._size >= self._full:
             self.flush()
-        address = {"store": None, "key": self._key, "offset": self._size, "bytes": len(data)}
+        address = {"store": self._shelf.store, "key": self._key, "offset": self._size}
         self._waiting.append(data)
         self._size += len(data)
         digest = checksum(data) if digest is None else digest
-        return address | {"checksum": digest, "encoding": encoding}
+        return address | {"bytes": len(data), "checksum": digest, "encoding": encoding}
 
     def flush(self) -> None:
         if self._waiting:
-            (self._dataset / self._key).write(*self._waiting)
+            self._shelf.put(self._key, self._waiting)
         self._waiting, self._size, self._count = [], 0, self._count + 1
-        self._key = f"{self._first_key}.{self._count}"
+        self._key = self._shelf.key_for(f"{self._first_key}.{self._count}")
 
 
 def is_constant(row: dict[str, Any], values: Array) -> bool:

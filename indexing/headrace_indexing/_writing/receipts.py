@@ -10,12 +10,12 @@ from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from headrace._format.schema import ROW_SCHEMA, STAGING_FOLDER
 from headrace._storage.delta_log import read_if_present
 from headrace._storage.location import Location
 from headrace_indexing._engines import Work
+from headrace_indexing._writing.homes import own_keys
 from headrace_indexing._writing.objects import exists, remove, remove_folder, sizes_under
 
 _DONE = "done"
@@ -80,5 +80,4 @@ def _adopt(dataset: Location, receipt: Location) -> pa.Table | None:
         return None
     if rows.schema != ROW_SCHEMA:
         return None
-    packs = pc.unique(rows.filter(pc.field("store").is_null())["key"]).drop_null().to_pylist()
-    return rows if all(exists(dataset / key) for key in packs) else None
+    return rows if all(exists(dataset / key) for key in own_keys(rows)) else None

@@ -25,9 +25,15 @@ from headrace._storage.cache import DiskCache
 from headrace._storage.depth import DepthControl
 from headrace._storage.location import Location
 from headrace._storage.read import Read
-from headrace._storage.transport import Failure, classify, transport_for
+from headrace._storage.transport import Failure, Fault, classify, transport_for
 
-_TRIES = {Failure.PASSING: 14, Failure.THROTTLED: 14, Failure.DAMAGED: 6, Failure.EXPIRED: 3}
+_TRIES = {
+    Failure.PASSING: 14,
+    Failure.DOWN: 32,
+    Failure.THROTTLED: 14,
+    Failure.DAMAGED: 6,
+    Failure.EXPIRED: 3,
+}
 _ADVICE = {
     Failure.MISSING: "the object does not exist (404). Was the dataset moved or partly deleted?",
     Failure.FORBIDDEN: "access is denied (403). Check the credentials and storage_options.",
@@ -215,7 +221,8 @@ class Fetcher:
         if began is None:
             return
         if error is not None:
-            self._failed(job, classify(error), job.place.describe(error))
+            advice = error.advice if isinstance(error, Fault) else None
+            self._failed(job, classify(error), job.place.describe(error), advice)
             return
         # Slices of an array, unlike those of a memoryview, give the garbage collector no work.
         data = np.frombuffer(attempt.result(), np.uint8)
@@ -258,31 +265,31 @@ class Fetcher:
         job.result.set_result(result)
         self._advance()
 
-    def _failed(self, job: _Job, failure: Failure, detail: str) -> None:
+    def _failed(self, job: _Job, failure: Failure, detail: str, advice: str | None = None) -> None:
         tries = job.failures[failure] = job.failures.get(failure, 0) + 1
         if failure is Failure.THROTTLED:
             self._control.throttled(time.monotonic())
-        if tries >= _TRIES.get(failure, 1):
-            self._give_up(job, failure, detail, tries)
+        if (pause := pause_after(failure, tries)) is None:
+            is_source = job.read.store and job.place.protocol != "cassandra"
+            advice = advice or (_ADVICE | _ADVICE_ON_SOURCES if is_source else _ADVICE)[failure]
+            self._give_up(job, f"{advice} Try {tries} gave: {detail}")
             return
         if failure is Failure.EXPIRED:
             with contextlib.suppress(StorageError):
                 self._transports[job.place.url] = transport_for(job.place, renew=True)
         if not job.running:
             self.counters.retries += 1
-            longest = min(_FIRST_BACKOFF_SECONDS * 2 ** (tries - 1), _LONGEST_BACKOFF_SECONDS)
-            self._loop.call_later(_jitter.uniform(longest / 2, longest), self._launch, job)
+            self._loop.call_later(pause, self._launch, job)
 
-    def _give_up(self, job: _Job, failure: Failure, detail: str, tries: int) -> None:
+    def _give_up(self, job: _Job, reason: str) -> None:
         self._stop_attempts(job)
         self._active.remove(job)
         read = job.read
         holding = f" ({read.name_part(job.wanted[0])})" if read.name_part and job.wanted else ""
-        advice = (_ADVICE | _ADVICE_ON_SOURCES if read.store else _ADVICE)[failure]
         job.result.set_exception(
             StorageError(
                 f"Cannot read bytes {job.start}-{job.stop} of {job.place / read.key}"
-                f"{holding}: {advice} Try {tries} gave: {detail}"
+                f"{holding}: {reason}"
             )
         )
         self._loop.call_soon(self._advance)
@@ -313,6 +320,14 @@ class Fetcher:
                 counters.repeated_bytes += size
                 self._launch(job)
         self._advance()
+
+
+def pause_after(failure: Failure, tries: int) -> float | None:
+    """Seconds until the next try, or None if there is to be none."""
+    if tries >= _TRIES.get(failure, 1):
+        return None
+    longest = min(_FIRST_BACKOFF_SECONDS * 2 ** (tries - 1), _LONGEST_BACKOFF_SECONDS)
+    return _jitter.uniform(longest / 2, longest)
 
 
 # Not the global generator: retries must not disturb the user's random numbers.

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from headrace._errors import HeadraceError, StorageError, require
+from headrace._storage.cassandra_options import PROTOCOL as CASSANDRA
+from headrace._storage.cassandra_options import Address, split_options
 from headrace._storage.options import GcsOptions, S3Options
 
 Prefixes: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
@@ -38,6 +40,9 @@ def by_protocol(options: Mapping[str, Any] | None, default: str) -> dict[str, di
     """Options come as {protocol: {...}}, or flat for the `default` protocol."""
     if not options:
         return {}
+    for_cassandra, others = split_options(options)
+    if len(others) < len(options):
+        return by_protocol(others, default) | {CASSANDRA: for_cassandra}
     from fsspec import available_protocols
 
     known = available_protocols()
@@ -59,6 +64,8 @@ class Location:
     moved: tuple[tuple[str, str], ...] = field(default=(), compare=False)
     # The `storage_options` as given, since those references may be in another store.
     given: Mapping[str, Any] | None = field(default=None, compare=False)
+    # Of a dataset that is being written: the URL of the keyspace that takes its new packs.
+    home: str | None = field(default=None, compare=False)
 
     @staticmethod
     def parse(url: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Location:
@@ -71,6 +78,8 @@ class Location:
             return Location(os.path.abspath(os.path.expanduser(rest)), protocol, given=options)
         if protocol in ("s3", "gs"):
             text = f"{protocol}://{rest}"
+        if protocol == CASSANDRA:
+            text = str(Address.parse(text))
         own = by_protocol(options, protocol).get(protocol, {})
         location = Location(text.rstrip("/"), protocol, own, given=options)
         location.cloud()
@@ -87,7 +96,11 @@ class Location:
     def beside(self, url: str) -> Location:
         """Another place. Flat options reach it if it is in this store, or if this one is local."""
         default = protocol_of(url) if self.protocol == "file" else self.protocol
-        return Location.parse(url, by_protocol(self.given, default))
+        options = by_protocol(self.given, default)
+        if default == CASSANDRA:
+            # Flat options that found no remote store among a job's sources.
+            options.setdefault(CASSANDRA, options.get("file", {}))
+        return Location.parse(url, options)
 
     def __truediv__(self, name: str) -> Location:
         base, mark, query = (
@@ -110,6 +123,11 @@ class Location:
 
         if self.protocol == "file":
             return fsspec.filesystem("file", auto_mkdir=True), self.url
+        if self.protocol == CASSANDRA:
+            raise HeadraceError(
+                f"{self} can hold only a dataset's blocks. Give the dataset a folder, and the "
+                "keyspace as `blocks`."
+            )
         if self.protocol in _DRIVERS:
             require(*_DRIVERS[self.protocol], f"Using {self} here")
         cloud = self.cloud()

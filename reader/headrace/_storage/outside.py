@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from urllib.parse import quote, unquote
 
 from headrace._errors import StorageError
-from headrace._storage.location import Location
+from headrace._storage.location import Location, protocol_of
 
 # The name among a manifest's `stores` of the keyspace that holds the dataset's own blocks.
 HOME_STORE = "blocks"
@@ -38,21 +38,27 @@ def is_plain(url: str) -> bool:
     return "://" in url and "::" not in url and ".." not in re.split(r"[/\\]", unquote(url))
 
 
+def present_url(dataset: Location, url: str) -> str:
+    """Where the reader says that a store is now."""
+    return next((moved(url, old, new) for old, new in dataset.moved if is_under(url, old)), url)
+
+
 def follow(dataset: Location, stores: Mapping[str, str], name: str) -> tuple[Location, str]:
     """Where a store is: a bucket, host or disk, and what comes before its keys there.
 
     Stores in one bucket share it, and so share connections.
     """
+    if dataset.home is not None:
+        stores = {HOME_STORE: dataset.home, **stores}  # Its first blocks may not be committed yet.
     if name not in stores:
         raise StorageError(
             f"{dataset} keeps blocks in another store, {name!r}, which its manifest lacks."
         )
-    url = stores[name]
-    url = next((moved(url, old, new) for old, new in dataset.moved if is_under(url, old)), url)
+    url = present_url(dataset, stores[name])
     if not is_plain(url):
         raise StorageError(f"{dataset} points at {url!r}, which is not a plain path or URL.")
-    if not _is_allowed(dataset, url):
-        raise StorageError(_refusal(dataset, stores))
+    if not is_allowed(dataset, url):
+        raise StorageError(_refusal(dataset, stores, url))
     if url.startswith("/"):
         return dataset.beside("/"), f"{url}/".lstrip("/")
     if hosted := _HOSTED.fullmatch(url):
@@ -61,12 +67,12 @@ def follow(dataset: Location, stores: Mapping[str, str], name: str) -> tuple[Loc
     return dataset.beside(url), ""
 
 
-def _is_allowed(dataset: Location, url: str) -> bool:
+def is_allowed(dataset: Location, url: str) -> bool:
     return any(is_under(url, prefix) for prefix in (dataset.url, *dataset.allow))
 
 
-def _refusal(dataset: Location, stores: Mapping[str, str]) -> str:
-    needed = sorted({url for url in stores.values() if not _is_allowed(dataset, url)})
+def _refusal(dataset: Location, stores: Mapping[str, str], url: str) -> str:
+    needed = sorted({url for url in stores.values() if not is_allowed(dataset, url)})
     if len(needed) > _MOST_PREFIXES_SHOWN:
         shared = needed[0]
         while shared and not all(is_under(url, shared) for url in needed):
@@ -75,7 +81,13 @@ def _refusal(dataset: Location, stores: Mapping[str, str]) -> str:
         needed = [shared] if shared and not shared.endswith((":", ":/")) else needed
     prefixes = [*dataset.allow, *needed]
     flags = " ".join(f"--allow {shlex.quote(prefix)}" for prefix in prefixes)
+    remedy = f"open it with allow={prefixes!r}, or add {flags} to the command."
+    if protocol_of(url) == "cassandra":
+        return (
+            f"{dataset} keeps its blocks in Cassandra. If you trust that server, which gets any "
+            f"Cassandra password that you have given, {remedy}"
+        )
     return (
         f"{dataset} is indexed in place, and its values are in files outside it. If you trust it "
-        f"to read there, open it with allow={prefixes!r}, or add {flags} to the command."
+        f"to read there, {remedy}"
     )

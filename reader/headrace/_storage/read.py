@@ -26,7 +26,7 @@ class Read:
     checksums: Sequence[int] | None = None
     name_part: Callable[[int], str] | None = None
     parse: Callable[[list[Array]], Any] | None = None
-    # What `key` is relative to, if the object is a source that was indexed in place.
+    # What `key` is relative to, if the object is a source in place or a pack in a keyspace.
     store: Location | None = None
 
     def cache_name(self, part: int) -> str:

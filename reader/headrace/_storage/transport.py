@@ -25,6 +25,8 @@ _MOST_CLIENTS = 16
 
 class Failure(enum.Enum):
     PASSING = enum.auto()
+    # A server that did answer has stopped, and may be restarting.
+    DOWN = enum.auto()
     THROTTLED = enum.auto()
     EXPIRED = enum.auto()
     DAMAGED = enum.auto()
@@ -32,6 +34,14 @@ class Failure(enum.Enum):
     FORBIDDEN = enum.auto()
     NO_RANGES = enum.auto()
     REFUSED = enum.auto()
+
+
+class Fault(Exception):
+    """From a transport that knows what its failures mean."""
+
+    def __init__(self, failure: Failure, advice: str, detail: str) -> None:
+        super().__init__(detail)
+        self.failure, self.advice = failure, advice
 
 
 class Transport(Protocol):
@@ -100,6 +110,10 @@ _transports: dict[tuple[str, str], Transport] = {}
 
 def transport_for(location: Location, *, renew: bool = False) -> Transport:
     """This process's client for a location, shared so that connections outlive an epoch."""
+    if location.protocol == "cassandra":
+        from headrace._storage.cassandra import keyspace_at
+
+        return keyspace_at(location)
     name = (location.url, repr(location.options))
     transport = _transports.get(name)
     if transport is None or renew:
@@ -123,6 +137,8 @@ def _connect(location: Location) -> Transport:
 
 
 def classify(error: BaseException) -> Failure:
+    if isinstance(error, Fault):
+        return error.failure
     text = f"{error} {error.__cause__ or ''}"
     kind = type(error).__name__
     status = getattr(error, "status", None) or getattr(error, "code", None)
