@@ -136,11 +136,14 @@ def info(
     if as_json:
         print(json.dumps(found, indent=2))
         return
-    print(f"{found['dataset']}, version {found['version']}, growing along {found['along']}\n")
+    print(f"{found['dataset']}, version {found['version']}, growing along {found['along']}")
+    print(f"Blocks are in {printable(found['blocks_in'])}\n" if found["blocks_in"] else "")
     print_table(
         ["dimension", "size", "first", "last"],
         [
             [dim, axis["size"], axis["first"], axis["last"]]
+            if axis["size"] is not None
+            else [dim, f"{axis['smallest']} to {axis['largest']}", None, None]
             for dim, axis in found["dimensions"].items()
         ],
     )
@@ -152,15 +155,23 @@ def info(
                 name,
                 ", ".join(facts["dims"]),
                 facts["dtype"],
-                " x ".join(map(str, facts["block"])),
+                "a picture"
+                if "picture" in facts["attrs"]
+                else " x ".join(map(str, facts["block"])),
                 facts["min"],
                 facts["max"],
-                f"{facts['missing'] / facts['cells']:.1%}",
+                f"{facts['missing'] / max(facts['cells'], 1):.1%}",
                 format_bytes(facts["stored_bytes"]),
             ]
             for name, facts in found["variables"].items()
         ],
     )
+    if columns := found.get("columns"):
+        print()
+        print_table(
+            ["column", "type", "stored"],
+            [[name, of["type"], format_bytes(of["stored_bytes"])] for name, of in columns.items()],
+        )
 
 
 @app.command()

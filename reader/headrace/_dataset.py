@@ -17,12 +17,14 @@ from headrace._query.explain import estimate
 from headrace._query.layout import Windowing
 from headrace._query.outcome import Outcome
 from headrace._query.plan import Plan, Request
+from headrace._reading.columns import column
 from headrace._selection import Selection
 from headrace._sql.expression import variables_of
 from headrace._sql.literals import plain_parameter
 from headrace._storage.location import Location, Prefixes
 from headrace._tables.load import digest, load_tables
 from headrace._view import View
+from headrace._view.samples import Samples, common_sizes, describe_sizes
 
 if TYPE_CHECKING:
     import xarray
@@ -59,19 +61,33 @@ class QueryOptions(TypedDict, total=False):
 class Dataset:
     def __init__(self, index: Index) -> None:
         self._index = index
-        self._names = tuple(index.manifest.variables)
+        self._names = index.manifest.names
 
     @property
     def version(self) -> int:
         return self._index.snapshot.version
 
     @property
-    def sizes(self) -> dict[str, int]:
-        return dict(self._index.manifest.sizes)
+    def sizes(self) -> dict[str, Any]:
+        """None for a dimension in which a collection's samples differ."""
+        return common_sizes(self._index)
 
     @property
     def variables(self) -> tuple[str, ...]:
         return self._index.manifest.data_variables
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """A collection's metadata. `ds[name]` gives a column's values."""
+        return self._index.manifest.metadata
+
+    def classes(self, name: str) -> list[Any]:
+        """A column's distinct values, sorted. SQL's `class_number` gives places in this list."""
+        if name not in self.columns:
+            raise UnknownNameError(
+                f"There is no column {name!r}. {suggest(str(name), self.columns)}"
+            )
+        return list(column(self._index, name).classes.to_pylist())
 
     @property
     def coords(self) -> Mapping[str, Array]:
@@ -82,7 +98,7 @@ class Dataset:
         return copy.deepcopy(self._index.manifest.attrs)
 
     def __repr__(self) -> str:
-        sizes = ", ".join(f"{dim}: {size}" for dim, size in self.sizes.items())
+        sizes = describe_sizes(self.sizes)
         branch = "" if self._index.branch == MAIN else f" of {self._index.branch}"
         return (
             f"<headrace.Dataset {self._index.location}, version {self.version}{branch} ({sizes}) "
@@ -95,13 +111,17 @@ class Dataset:
     def __contains__(self, name: object) -> bool:
         return name in self._names
 
-    def __getitem__(self, name: str) -> View:
+    def __getitem__(self, name: str) -> Any:
+        """A lazy view. Of a collection: a variable's samples, or a column's values."""
         if name not in self._names:
             hint = "It is a coordinate: see `coords`. " if name in self.coords else ""
             raise UnknownNameError(
                 f"There is no variable {name!r}. {hint}{suggest(str(name), self._names)}"
             )
-        return View(self._index, self._index.manifest.variables[name])
+        manifest = self._index.manifest
+        if name in self.columns:
+            return self.coords[name]
+        return (Samples if manifest.is_collection else View)(self._index, manifest.variables[name])
 
     def to_xarray(self, **options: Any) -> xarray.Dataset:
         """A lazy `xarray.Dataset`. The options, such as `chunks`, are `xarray.open_dataset`'s."""

@@ -5,19 +5,33 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
+from headrace._arrays import Array
 from headrace._format import times
-from headrace._format.manifest import Manifest
+from headrace._format.manifest import Manifest, Variable
 from headrace._index.tree import Index
+from headrace._reading.columns import sample_sizes
 from headrace._storage.fetcher import Fetcher
 
 
 def describe(index: Index) -> dict[str, Any]:
     """As JSON can hold it."""
-    manifest, variables = index.manifest, {}
+    manifest, variables, columns = index.manifest, {}, {}
+    sizes = sample_sizes(index)
     with Fetcher(index.location) as fetcher:
-        for name, variable in manifest.variables.items():
+        for name in manifest.names:
+            variable = manifest.variables[name]
             (root,) = index.root(fetcher, variable)
-            cells = math.prod(manifest.shape(variable))
+            if variable.column:
+                columns[name] = {"type": variable.column, "stored_bytes": int(root["bytes"])}
+                continue
+            cells, ends = (
+                _cells(manifest, variable, sizes),
+                [root["min"].item(), root["max"].item()],
+            )
+            if variable.calendar and root["valid"]:
+                ends = times.to_text(np.array(ends, np.int64), variable.calendar)
             variables[name] = {
                 "dims": variable.dims,
                 "dtype": variable.dtype,
@@ -25,20 +39,35 @@ def describe(index: Index) -> dict[str, Any]:
                 "block": variable.block,
                 "cells": cells,
                 "missing": cells - int(root["valid"]),
-                "min": _plain(root["min"].item()),
-                "max": _plain(root["max"].item()),
+                "min": _plain(ends[0]),
+                "max": _plain(ends[1]),
                 "blocks": int(root["blocks"]),
                 "stored_bytes": int(root["bytes"]),
                 "attrs": variable.attrs,
             }
+    dimensions = {dim: _dimension(manifest, dim) for dim in manifest.dims}
+    for dim, own in sizes.items():
+        least, most = int(own.min()), int(own.max())
+        size = most if least == most else None
+        dimensions[dim] |= {"size": size, "last": most - 1, "smallest": least, "largest": most}
     return {
         "dataset": str(index.location),
         "branch": index.branch,
         "version": index.snapshot.version,
         "along": manifest.along,
-        "dimensions": {dim: _dimension(manifest, dim) for dim in manifest.sizes},
+        "blocks_in": manifest.stores.get("blocks"),
+        "dimensions": dimensions,
         "variables": variables,
+        **({"columns": columns} if manifest.is_collection else {}),
     }
+
+
+def _cells(manifest: Manifest, variable: Variable, sizes: dict[str, Array]) -> int:
+    ragged = [sizes[dim] for dim in variable.dims if dim in sizes]
+    if not ragged:
+        return math.prod(manifest.shape(variable))
+    shared = math.prod(manifest.sizes[dim] for dim in variable.dims[1:] if dim not in sizes)
+    return shared * int(np.prod(ragged, axis=0).sum())
 
 
 def _dimension(manifest: Manifest, dim: str) -> dict[str, Any]:

@@ -38,6 +38,8 @@ _ADVICE = {
 
 def block_window(dataset: Dataset) -> dict[str, int]:
     manifest = dataset._index.manifest
+    if manifest.is_collection:
+        return {}
     fullest = max(manifest.variables.values(), key=lambda variable: len(variable.dims))
     return dict(zip(fullest.dims, map(min, fullest.block, manifest.shape(fullest)), strict=True))
 

@@ -140,9 +140,9 @@ class Selection(_Streamable):
         With `by`, each is an array that lines up with `coords[by]`.
         """
         plan, manifest = self._plan, self._plan.index.manifest
-        dim = by and resolve(by, manifest.sizes)
+        dim = by and resolve(by, manifest.dims)
         if by is not None and not dim:
-            raise QueryError(f"by={by!r} is not a dimension. {suggest(by, manifest.sizes)}")
+            raise QueryError(f"by={by!r} is not a dimension. {suggest(by, manifest.dims)}")
         with plan.lookup() as lookup:
             return {
                 output: cell_statistics(

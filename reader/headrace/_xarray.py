@@ -65,7 +65,9 @@ def to_xarray(index: Index, options: Mapping[str, Any]) -> xr.Dataset:
 def _dataset(index: Index, mask: bool) -> xr.Dataset:
     from headrace._format import times
     from headrace._view import View
+    from headrace._view.samples import refuse_collection
 
+    refuse_collection(index, "xarray")
     manifest, variables, coordinates = index.manifest, dict[str, Any](), dict[str, Any]()
     for name, found in manifest.coordinates.items():
         values = times.to_user(found.values, found.calendar) if found.calendar else found.values

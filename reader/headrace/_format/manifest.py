@@ -104,8 +104,16 @@ class Manifest:
     @property
     def metadata(self) -> tuple[str, ...]:
         """The columns that users see. The others hold sizes."""
-        columns = (name for name, found in self.variables.items() if found.column)
-        return tuple(name for name in columns if not name.startswith(SIZE_PREFIX))
+        return tuple(name for name in self.names if self.variables[name].column)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the variables of all kinds that users see."""
+        return tuple(
+            name
+            for name, found in self.variables.items()
+            if not (found.column and name.startswith(SIZE_PREFIX))
+        )
 
     @property
     def data_variables(self) -> tuple[str, ...]:

@@ -80,6 +80,8 @@ class Index:
         self.files = IndexFiles(snapshot, table)
         self.texts: list[str] = [""]
         self._text_numbers: dict[str, int] = {}
+        # Of a collection: those that have been fetched.
+        self.columns: dict[str, Any] = {}
         self._manifest = self._given_manifest = manifest
         _indexes.add(self)
 

@@ -19,6 +19,7 @@ from headrace._arrays import Array, ceil_div, expand_ranges, offsets, run_starts
 from headrace._errors import HeadraceError
 from headrace._loader.patch_shape import best_shape, single_window
 from headrace._loader.patches import Boxes, Patches, Stretches
+from headrace._loader.sample_patches import SampleCosts
 from headrace._query.plan import Plan
 from headrace._query.runs import Runs
 
@@ -120,36 +121,8 @@ class Order:
         self._drop_at = epoch * self._dropped % (self.count - self._dropped + 1)
 
     def _divide(self, source: int, plan: Plan, windows: Runs) -> tuple[Array, ...]:
-        arrangement, grid, variables = self._arrangement, plan.layout.grid, plan.fetched_variables
-        mixing, pool = arrangement.mixing, arrangement.pool
-        least_cost = max(pool // _MOST_IN_GROUP, 1)
-        window_cost = max(int(single_window(grid, variables).bytes), least_cost)
-        patches: Patches
-        if isinstance(mixing, int):
-            most_windows = max(_MOST_IN_GROUP // mixing, 1)
-            shape = best_shape(grid, variables, pool / mixing, 2 * pool / mixing, most_windows)
-            patches = Boxes(windows, grid, shape.lengths)
-            # Where lanes are short, smaller patches give each of them some of everything.
-            lane_bytes = (
-                np.minimum(patches.counts * window_cost, shape.bytes).sum() / arrangement.lanes
-            )
-            lane_bytes *= self.count / len(windows)
-            if lane_bytes < pool:
-                most_bytes = min(2 * pool / mixing, lane_bytes / 4)
-                shape = best_shape(grid, variables, lane_bytes / mixing, most_bytes, most_windows)
-                patches = Boxes(windows, grid, shape.lengths)
-            costs = np.minimum(patches.counts * window_cost, int(shape.bytes))
-            costs = np.maximum(costs, patches.counts * least_cost)
-        else:
-            if mixing == "full" and len(windows) > MOST_IN_FULL_PERMUTATION:
-                raise HeadraceError(
-                    f"mixing='full' permutes at most {MOST_IN_FULL_PERMUTATION:,} windows, and "
-                    f"there are {len(windows):,}. Give `mixing` a large number instead."
-                )
-            labels = None if mixing else plan.outcome.labels
-            order = labels.in_order(windows.ids()) if labels else None
-            patches = Stretches(windows, 1 if mixing else max(pool // window_cost // 16, 1), order)
-            costs = patches.counts * window_cost
+        mixing, pool = self._arrangement.mixing, self._arrangement.pool
+        patches, costs = self._patches_of(plan, windows)
         self._patches[source] = patches
         count = len(patches.counts)
         chosen = np.arange(count)
@@ -161,6 +134,57 @@ class Order:
         counts = patches.counts[chosen]
         progress = (np.cumsum(counts) - counts / 2) / len(windows)
         return np.full(count, source), chosen, counts, costs[chosen], progress
+
+    def _patches_of(self, plan: Plan, windows: Runs) -> tuple[Patches, Array]:
+        """With what each takes of the pool."""
+        grid, variables = plan.layout.grid, plan.fetched_variables
+        mixing, pool = self._arrangement.mixing, self._arrangement.pool
+        least_cost = max(pool // _MOST_IN_GROUP, 1)
+        # As many as this source would fill if each lane had only its share of it.
+        lanes = self._arrangement.lanes * len(windows) / self.count
+        samples = SampleCosts(plan) if plan.index.manifest.is_collection else None
+        if samples is not None:
+            grid, variables = samples.typical_grid, samples.typical_variables
+        window_cost = max(int(single_window(grid, variables).bytes), least_cost)
+        if not isinstance(mixing, int):
+            return self._unmixed(plan, windows, samples, window_cost, least_cost)
+        if samples is not None:
+            phase = float(randomness.uniform(1, *self._purpose, "edges")[0])
+            if found := samples.stretches(windows, least_cost, pool, lanes, mixing, phase):
+                return found
+        most_windows = max(_MOST_IN_GROUP // mixing, 1)
+        shape = best_shape(grid, variables, pool / mixing, 2 * pool / mixing, most_windows)
+        patches = Boxes(windows, plan.layout.grid, shape.lengths)
+        # Where lanes are short, smaller patches give each of them some of everything.
+        lane_bytes = np.minimum(patches.counts * window_cost, shape.bytes).sum() / lanes
+        if lane_bytes < pool:
+            most_bytes = min(2 * pool / mixing, lane_bytes / 4)
+            shape = best_shape(grid, variables, lane_bytes / mixing, most_bytes, most_windows)
+            patches = Boxes(windows, plan.layout.grid, shape.lengths)
+        costs = np.minimum(patches.counts * window_cost, int(shape.bytes))
+        return patches, np.maximum(costs, patches.counts * least_cost)
+
+    def _unmixed(
+        self, plan: Plan, windows: Runs, samples: SampleCosts | None, cost: int, least_cost: int
+    ) -> tuple[Patches, Array]:
+        """For stored order, or for a permutation of single windows."""
+        mixing, pool = self._arrangement.mixing, self._arrangement.pool
+        if mixing and len(windows) > MOST_IN_FULL_PERMUTATION:
+            raise HeadraceError(
+                f"mixing='full' permutes at most {MOST_IN_FULL_PERMUTATION:,} windows, and "
+                f"there are {len(windows):,}. Give `mixing` a large number instead."
+            )
+        labels = None if mixing else plan.outcome.labels
+        order = labels.in_order(windows.ids()) if labels else None
+        length = 1 if mixing else max(pool // cost // 16, 1)
+        bounds = np.append(np.arange(0, len(windows), length), len(windows))
+        costs = np.diff(bounds) * cost
+        if samples is not None and samples.is_whole:
+            own = np.maximum(
+                samples.of_windows(windows.ids() if order is None else order), least_cost
+            )
+            costs = np.add.reduceat(own, bounds[:-1]).astype(np.int64)
+        return Stretches(windows, bounds, order), costs
 
     def lane_length(self, rank: int, worker: int) -> int:
         first, last, padding = self._arrangement.lane(self.count, rank, worker)

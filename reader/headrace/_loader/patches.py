@@ -8,9 +8,10 @@ from typing import Protocol
 
 import numpy as np
 
-from headrace._arrays import Array, ceil_div, expand_ranges, flatten, offsets, unflatten
-from headrace._query.runs import Runs, box_rows
+from headrace._arrays import Array, ceil_div, expand_ranges, flatten, unflatten
+from headrace._query.runs import Runs
 from headrace._reading.grid import Grid
+from headrace._reading.numbering import Copies
 
 _AT_ONCE = 1 << 19
 
@@ -23,12 +24,11 @@ class Patches(Protocol):
 
 
 class Stretches:
-    """Patches of `length` windows that are consecutive, in stored order or in the one given."""
+    """Patches of windows that are consecutive, in stored order or in the one given."""
 
-    def __init__(self, windows: Runs, length: int, order: Array | None = None) -> None:
+    def __init__(self, windows: Runs, bounds: Array, order: Array | None = None) -> None:
         self._at = windows.at if order is None else order.take
-        self.counts = np.diff(np.arange(0, len(windows), length), append=len(windows))
-        self._bounds = offsets(self.counts)
+        self._bounds, self.counts = bounds, np.diff(bounds)
 
     def windows(self, patches: Array) -> Array:
         return self._at(expand_ranges(self._bounds[patches], self._bounds[patches + 1])[1])
@@ -40,7 +40,7 @@ class Boxes:
     def __init__(self, windows: Runs, grid: Grid, lengths: Sequence[int]) -> None:
         self._windows, self._axes, self._lengths = windows, list(grid.axes.values()), lengths
         repeats = ceil_div(int(windows.stops[-1]), grid.count)
-        self._window_shape = (repeats, *grid.shape)
+        self._numbering = Copies(grid.numbering, repeats)
         spans = [axis.last_start + 1 for axis in self._axes]
         self._shape = (repeats, *map(ceil_div, spans, lengths))
         sparse = len(windows) <= 4 * math.prod(self._shape)
@@ -48,7 +48,7 @@ class Boxes:
 
     def windows(self, patches: Array) -> Array:
         parts = []
-        for _, starts, stops in box_rows(*self.boxes(patches), self._window_shape):
+        for _, starts, stops in self._numbering.rows(*self.boxes(patches)):
             parts.append(expand_ranges(*self._windows.within(starts, stops)[1:])[1])
         return np.concatenate(parts)
 
@@ -68,7 +68,7 @@ class Boxes:
         numbers = []
         for first in range(0, len(self._windows), _AT_ONCE):
             ranks = np.arange(first, min(first + _AT_ONCE, len(self._windows)))
-            points = unflatten(self._windows.at(ranks), self._window_shape)
+            points = self._numbering.points(self._windows.at(ranks))
             for at, (axis, length) in enumerate(zip(self._axes, self._lengths, strict=True), 1):
                 points[:, at] = axis.starts(points[:, at]) // length
             numbers.append(flatten(points, self._shape))
@@ -80,6 +80,6 @@ class Boxes:
         parts = []
         for first in range(0, total, _AT_ONCE):
             boxes = self._boxes(np.arange(first, min(first + _AT_ONCE, total)))
-            parts.append(self._windows.count_in_boxes(*boxes, self._window_shape))
+            parts.append(self._windows.count_in_boxes(*boxes, self._numbering))
         counts = np.concatenate(parts)
         return np.flatnonzero(counts), counts[counts > 0]

@@ -66,7 +66,7 @@ class Cells:
         if function == "count":
             return cells.size
         if function == "valid_fraction":
-            return cells.size / math.prod(map(self._length, expr.args[0].cell_dims))
+            return cells.size / max(math.prod(map(self._length, expr.args[0].cell_dims)), 1)
         if not cells.size:
             return None
         if function in ("min", "max"):
@@ -93,7 +93,7 @@ class Cells:
 
     def _positions(self, coordinate: Expr) -> Array:
         dim = coordinate.value[1]
-        return self._coordinates.grid.axes[dim].to_positions(np.array(self._range(dim)))
+        return self._coordinates.grid.axes[dim].to_positions(np.array(self._range(dim), np.int64))
 
 
 def column(values: Sequence[Any], dtype: np.dtype[Any]) -> Values:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from headrace._arrays import Array, reduce_ranges, sliding
 from headrace._errors import QueryError
-from headrace._format.manifest import Manifest
+from headrace._index.tree import Index
 from headrace._query.intervals import UNKNOWN, Interval
+from headrace._reading.columns import column
 from headrace._reading.grid import Axis, Grid
 from headrace._sql.evaluate import Values, evaluate
-from headrace._sql.expression import BOOL, Expr
+from headrace._sql.expression import BOOL, Expr, columns_named
 
 MOST_POSITIONS = 1 << 32
 MOST_IN_TABLE = 1 << 28
@@ -31,8 +34,8 @@ class WindowMask:
 
 
 class Coordinates:
-    def __init__(self, manifest: Manifest, grid: Grid) -> None:
-        self.manifest, self.grid = manifest, grid
+    def __init__(self, index: Index, grid: Grid) -> None:
+        self._index, self.manifest, self.grid = index, index.manifest, grid
         self._extremes: dict[Expr, Values] = {}
         self._along: dict[Expr, Interval] = {}
 
@@ -41,7 +44,18 @@ class Coordinates:
         return evaluate(expr, lambda leaf: self._labels(leaf, positions)).spread(positions.shape)
 
     def extreme(self, expr: Expr, points: Array) -> Values:
-        return self._table(expr).take(tuple(points.T[self.grid.columns(self._dims(expr))]))  # type: ignore[arg-type]
+        return self._extreme_at(expr, tuple(points.T[self.grid.columns(self._dims(expr))]))
+
+    def check_alike(self, dims: Iterable[str], sql: str) -> None:
+        """Positions are worked out once for all samples, so windows must lie alike in them."""
+        for dim in self.grid.sizes.keys() & set(dims):
+            axis = self.grid.axes[dim]
+            if not axis.windowed or axis.shift_unit:
+                remedy = "edges='drop'" if axis.windowed else f"name {dim!r} in `window`"
+                raise QueryError(
+                    f"`{sql}` needs the positions along {dim!r}, which differ from sample to "
+                    f"sample. Use size(variable, '{dim}'), or {remedy}."
+                )
 
     def everywhere(self, condition: Expr) -> WindowMask:
         """Test a condition at every position of every window."""
@@ -51,8 +65,8 @@ class Coordinates:
     def over_windows(self, expr: Expr, lows: Array, highs: Array) -> Interval:
         """Bounds on a scalar within boxes of windows."""
         if len(expr.dims) == 1:
-            (column,) = self.grid.columns(expr.dims)
-            return self._over(expr, lows[:, column], highs[:, column])
+            (at,) = self.grid.columns(expr.dims)
+            return self._over(expr, lows[:, at], highs[:, at])
         found = Interval.around(evaluate(expr, partial(self.extreme, points=lows)))
         one_value = ((highs - lows)[:, self.grid.columns(expr.dims)] == 1).all(axis=1)
         return Interval(*(np.where(one_value, *pair) for pair in zip(found, UNKNOWN, strict=True)))
@@ -61,8 +75,8 @@ class Coordinates:
         """Bounds on an expression of bare coordinates within boxes of cells."""
         if len(expr.dims) > 1:
             return UNKNOWN
-        (column,) = map(dims.index, expr.dims)
-        return self._over(expr, lows[:, column], highs[:, column])
+        (at,) = map(dims.index, expr.dims)
+        return self._over(expr, lows[:, at], highs[:, at])
 
     def _over(self, expr: Expr, starts: Array, stops: Array) -> Interval:
         if expr not in self._along:
@@ -70,7 +84,8 @@ class Coordinates:
             if expr.bare_dims:
                 values = self.at(expr, axis.to_positions(np.arange(_span(axis))))
             else:
-                values = evaluate(expr, self._table).spread(axis.count)
+                every = (np.arange(axis.count),)
+                values = evaluate(expr, partial(self._extreme_at, windows=every)).spread(axis.count)
             low, high, null, _ = np.broadcast_arrays(*Interval.around(values))
             ends = np.where(null, np.inf, low), np.where(null, -np.inf, high)
             self._along[expr] = Interval(*ends, null, null)
@@ -82,8 +97,19 @@ class Coordinates:
         return tuple(dim for dim in self.grid.axes if dim in expr.dims)
 
     def _labels(self, leaf: Expr, positions: Array) -> Values:
+        if leaf.value[0] in self.manifest.variables:
+            found = column(self._index, leaf.value[0])
+            data = found.class_numbers[positions] if leaf.value[2:] else found.take(positions)
+            return Values(data, found.null(positions))
         stored = self.manifest.coordinates.get(leaf.value[0])
         return Values.of(positions if stored is None else stored.values[positions])
+
+    def _extreme_at(self, extreme: Expr, windows: Any) -> Values:
+        """`windows` has an array of places for each of its dimensions."""
+        (subject,) = extreme.args
+        if subject.op == "coordinate" and subject.value[0] in self.manifest.variables:
+            return self._labels(subject, self.grid.samples(windows[0]))
+        return self._table(extreme).take(windows)
 
     def _table(self, extreme: Expr) -> Values:
         if extreme not in self._extremes:
@@ -93,6 +119,7 @@ class Coordinates:
     def _reduced(self, function: str, expr: Expr) -> Values:
         """The least or greatest value in each window, in a table over the value's dimensions."""
         axes = {dim: self.grid.axes[dim] for dim in self._dims(expr)}
+        self.check_alike(axes, expr.sql)
         samples = {dim: _Samples.of(expr, dim, axis) for dim, axis in axes.items()}
         lengths = [len(found.cells) for found in samples.values()]
         kept = math.prod([*lengths[:1], *(axis.count for axis in list(axes.values())[1:])])
@@ -114,7 +141,7 @@ class Coordinates:
             def leaf(expr: Expr) -> Values:
                 if expr.op == "extreme":
                     at = tuple(placed(dim, samples[dim].windows) for dim in self._dims(expr))
-                    return self._table(expr).take(at)  # type: ignore[arg-type]
+                    return self._extreme_at(expr, at)
                 dim = expr.value[1]
                 return self._labels(expr, axes[dim].to_positions(placed(dim, samples[dim].cells)))
 
@@ -124,7 +151,10 @@ class Coordinates:
                 found = along.reduce(function, found, number)
             return found
 
-        height = max(_POSITIONS_AT_ONCE // math.prod(lengths[1:]), 1)
+        widths = (
+            column(self._index, name).longest for name in columns_named([expr], self.manifest)
+        )
+        height = max(_POSITIONS_AT_ONCE // max([math.prod(lengths[1:]), *widths]), 1)
         bands = [band(slice(top, top + height)) for top in range(0, lengths[0], height)]
         return first.reduce(function, Values.joined(bands), 0)
 
@@ -174,4 +204,4 @@ def without_nulls(function: str, values: Values) -> Values:
 
 
 def _span(axis: Axis) -> int:
-    return axis.last_start + axis.extent
+    return max(axis.last_start + axis.extent, 1)

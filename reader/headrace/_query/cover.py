@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,8 +42,8 @@ class Cover:
     highs: Array
     least: Array
     most: Array
-    window_cells: int
-    # By owner: whether some of those cells are in no piece.
+    # By owner: the cells of one window, and whether some that its windows span are in no piece.
+    window_cells: Array
     has_holes: Array
 
     def __len__(self) -> int:
@@ -60,14 +59,14 @@ class Cover:
         overlaps = {name: frontier.overlaps[name] for name in family.variables}
         owner, pairs, lows, highs = _intersections(overlaps, dims)
         first, last = (grid.starts(points, dims) for points in (frontier.lows, frontier.highs - 1))
-        steps = grid.steps(dims)
-        span = steps * grid.window_shape(dims)
+        steps, shapes = grid.steps(dims), grid.shapes(frontier.lows, dims)
+        span = steps * shapes
         stops = last + span - steps + 1
-        least, most = _shares(lows, highs, first[owner], last[owner], span, steps)
+        least, most = _shares(lows, highs, first[owner], last[owner], span[owner], steps)
         lows, highs = np.maximum(lows, first[owner]), np.minimum(highs, stops[owner])
         covered = reduce_by(np.add, np.maximum(highs - lows, 0).prod(axis=1), owner, len(first), 0)
         # A node that misses its owner's windows keeps one cell, so that ranges are never empty.
-        lows = np.minimum(lows, stops[owner] - 1)
+        lows = np.minimum(lows, np.maximum(stops[owner] - 1, 0))
         return Cover(
             dims,
             overlaps,
@@ -77,7 +76,7 @@ class Cover:
             np.maximum(highs, lows + 1),
             least,
             most,
-            math.prod(grid.window_shape(dims)),
+            shapes.prod(axis=1),
             has_holes=covered < (stops - first).prod(axis=1),
         )
 

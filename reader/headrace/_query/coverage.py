@@ -8,14 +8,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from headrace._arrays import Array, expand_boxes, flatten, offsets
+from headrace._arrays import Array, expand_boxes, offsets, points_of_boxes
 from headrace._format.manifest import Variable
 from headrace._format.schema import BLOCK_LEVEL
 from headrace._query.runs import Runs
 from headrace._reading.grid import Axis
 from headrace._reading.overlaps import Lookup, Overlaps
+from headrace._reading.scan import sample_shapes
 
 _NODES_AT_ONCE = 1 << 12
+_SAMPLES_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -34,22 +36,10 @@ class Coverage:
             yield from self._walk(self.lookup.roots(self.variable, 1), flat_along)
 
     def _walk(self, found: Overlaps, flat_along: str | None) -> Iterator[tuple[Overlaps, Array]]:
-        lows, highs = found.windows_touching
-        selected = self.windows.count_in_boxes(lows, highs, self.lookup.grid.shape)
-        cell_lows, cell_highs = found.node_cells
-        uncut = (cell_highs - cell_lows).prod(axis=1) == found.node_volumes
-        touched = (selected > 0) & (cell_highs > cell_lows).all(axis=1)
-        entire = touched & uncut & (selected == (highs - lows).prod(axis=1))
-        for number, dim in enumerate(self.variable.dims):
-            cells = cell_lows[:, number], cell_highs[:, number]
-            axis = self.lookup.grid.axes[dim]
-            # Windows with a step may all pass over a node.
-            touched &= (
-                cells[0] + (axis.offset - cells[0]) % math.gcd(axis.step, axis.stride) < cells[1]
-            )
-            entire &= _spanned(axis, *cells)
-            if dim == flat_along:
-                entire &= cells[1] - cells[0] == 1
+        touched, entire = self._by_sample(found) if self.lookup.grid.sizes else self._judge(found)
+        if flat_along is not None:
+            lows, highs = found.node_cells
+            entire &= (highs - lows)[:, self.variable.dims.index(flat_along)] == 1
         final = touched & (entire | (found.nodes["level"] == BLOCK_LEVEL))
         if final.any():
             yield _alone(found, found.nodes[final]), entire[final]
@@ -60,18 +50,53 @@ class Coverage:
             )
             yield from self._walk(_alone(found, children), flat_along)
 
+    def _judge(self, found: Overlaps) -> tuple[Array, Array]:
+        """Which nodes have some cell covered, and which have all."""
+        lows, highs = found.windows_touching
+        selected = self.windows.count_in_boxes(lows, highs, self.lookup.grid.numbering)
+        cell_lows, cell_highs = found.node_cells
+        uncut = (cell_highs - cell_lows).prod(axis=1) == found.node_volumes
+        touched = (selected > 0) & (cell_highs > cell_lows).all(axis=1)
+        entire = touched & uncut & (selected == (highs - lows).prod(axis=1))
+        for number, dim in enumerate(self.variable.dims):
+            cells = cell_lows[:, number], cell_highs[:, number]
+            axis = self.lookup.grid.axis(dim, cell_lows[:, 0])
+            # Windows with a step may all pass over a node.
+            touched &= (
+                cells[0] + (axis.offset - cells[0]) % math.gcd(axis.step, axis.stride) < cells[1]
+            )
+            entire &= _spanned(axis, self.lookup.grid.axes[dim], *cells)
+        return touched, entire
+
+    def _by_sample(self, found: Overlaps) -> tuple[Array, Array]:
+        """As `_judge`, from each node's part of each of its samples."""
+        starts, stops = found.nodes["start"], found.nodes["stop"]
+        touched, entire = np.zeros(len(starts), bool), np.ones(len(starts), bool)
+        for node, samples in points_of_boxes(starts[:, :1], stops[:, :1], _SAMPLES_AT_ONCE):
+            ends = sample_shapes(self.lookup.index, self.lookup.grid, self.variable, samples[:, 0])
+            parts = np.empty(
+                len(node), [(end, found.nodes.dtype[end]) for end in ("start", "stop")]
+            )
+            parts["start"], parts["stop"] = starts[node], np.minimum(stops[node], ends)
+            parts["start"][:, :1], parts["stop"][:, :1] = samples, samples + 1
+            exists = (parts["stop"] > parts["start"]).all(axis=1)
+            some, every = self._judge(_alone(found, parts[exists]))
+            touched[node[exists][some]], entire[node[exists][~every]] = True, False
+        return touched, touched & entire
+
     def mask(self, found: Overlaps, node: int) -> Array:
         """Which of a block's cells, after cuts, are covered."""
         grid = self.lookup.grid
         lows, highs = (end[node : node + 1] for end in found.windows_touching)
-        chosen = self.windows.contains(flatten(expand_boxes(lows, highs)[1], grid.shape))
+        chosen = self.windows.contains(grid.ids(expand_boxes(lows, highs)[1]))
         columns = [grid.column(dim) for dim in self.variable.dims]
         others = [column for column in range(len(grid.axes)) if column not in columns]
         chosen = chosen.reshape((highs - lows)[0]).transpose(others + columns)
         mask = np.asarray(chosen.any(axis=tuple(range(len(others)))))
         for number, (dim, column) in enumerate(zip(self.variable.dims, columns, strict=True)):
             cells = np.arange(*(end[node, number] for end in found.node_cells))
-            mask = _covering(grid.axes[dim], mask, number, lows[0, column], cells)
+            axis = grid.axis(dim, found.node_cells[0][node, 0])
+            mask = _covering(axis, mask, number, lows[0, column], cells)
         return np.asarray(mask)
 
 
@@ -93,15 +118,15 @@ def _alone(like: Overlaps, nodes: Array) -> Overlaps:
     return replace(like, nodes=nodes, owner=np.arange(len(nodes)), at=np.arange(len(nodes)))
 
 
-def _spanned(axis: Axis, lows: Array, highs: Array) -> Array:
-    """Whether the axis's windows leave no hole in each range of cells."""
+def _spanned(axis: Axis, longest: Axis, lows: Array, highs: Array) -> Array:
+    """Whether the axis's windows leave no hole in each range of cells. It may differ for each."""
     if axis.step > 1:
         return np.zeros(len(lows), bool)
     first, last = axis.overlapping(lows, highs)
-    first = np.minimum(first, axis.count - 1)
+    first = np.minimum(first, longest.count - 1)
     last = np.maximum(last - 1, first)
     spans = (axis.starts(first) <= lows) & (axis.starts(last) + axis.window >= highs)
     if axis.allowed is None:
         return np.asarray(spans & ((axis.stride <= axis.window) | (first == last)))
-    holes_before = offsets(np.diff(axis.starts(np.arange(axis.count))) > axis.window)
+    holes_before = offsets(np.diff(longest.starts(np.arange(longest.count))) > axis.window)
     return np.asarray(spans & (holes_before[first] == holes_before[last]))

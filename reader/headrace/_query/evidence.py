@@ -36,7 +36,7 @@ class Evidence:
     most: Array
     owner: Array
     has_holes: Array
-    window_cells: int
+    window_cells: Array
     is_integer: bool
 
     @staticmethod
@@ -56,16 +56,16 @@ class Evidence:
         return found
 
     @staticmethod
-    def of_windows(summaries: Array, window_cells: int, is_integer: bool) -> Evidence:
-        cells, count = np.full(len(summaries), window_cells), len(summaries)
+    def of_windows(summaries: Array, cells: Array, is_integer: bool) -> Evidence:
+        count = len(summaries)
         facts, no_holes = Facts.exact(summaries, cells), np.zeros(count, bool)
-        return Evidence(facts, cells, cells, np.arange(count), no_holes, window_cells, is_integer)
+        return Evidence(facts, cells, cells, np.arange(count), no_holes, cells, is_integer)
 
     def _with_holes(self, value: Interval) -> Evidence:
         """With a piece for the cells under no block, at which this expression still has a value."""
         owners = np.flatnonzero(self.has_holes)
         least, most = (
-            np.maximum(self.window_cells - self._reduce(np.add, end, 0)[owners], 0)
+            np.maximum(self.window_cells - self._reduce(np.add, end, 0), 0)[owners]
             for end in (self.most, self.least)
         )
         facts = Facts.of_bins(Bins(np.arange(len(owners)), most, value.spread(len(owners))), most)
@@ -123,7 +123,8 @@ class Evidence:
     def bounds(self, function: str) -> Interval:
         low, high = self.count
         if function in ("count", "valid_fraction"):
-            never, cells = np.array(False), self.window_cells if function != "count" else 1
+            never = np.array(False)
+            cells = np.maximum(self.window_cells, 1) if function != "count" else 1
             return Interval(low / cells, high / cells, never, never)
         with np.errstate(all="ignore"):
             if function in ("min", "max"):

@@ -62,8 +62,13 @@ def estimate(plan: Plan) -> str:
 
 
 def _windows(layout: Layout) -> str:
-    shape = ", ".join(f"{dim}={axis.window}" for dim, axis in layout.grid.axes.items())
-    return f"{layout.candidates:,} windows ({shape})"
+    grid = layout.grid
+    shape = ", ".join(
+        f"{dim}{'<=' if dim in grid.ragged_dims else '='}{axis.window}"
+        for dim, axis in grid.axes.items()
+    )
+    rest = f"; samples too small for one: {layout.too_small:,}" if layout.too_small else ""
+    return f"{layout.candidates:,} windows ({shape}){rest}"
 
 
 def _tallies(layout: Layout, report: Report, with_reading: bool) -> list[str]:
@@ -87,6 +92,8 @@ def _tallies(layout: Layout, report: Report, with_reading: bool) -> list[str]:
 
 def why_empty(plan: Plan) -> str:
     layout, report = plan.layout, plan.outcome.report
+    if not layout.candidates:
+        return "No sample is large enough for the window in all its dimensions."
     for step, count in report.steps:
         if not count:
             return f"No row is left after {step}."

@@ -183,6 +183,15 @@ class Frontier:
 
     def _touched(self, found: Overlaps) -> tuple[Array, Array]:
         """For each pair, the windows of its box that overlap its node."""
-        lows, highs = (end[found.at] for end in found.windows_touching)
-        box_lows, box_highs = self.lows[found.owner], self.highs[found.owner]
+        grid, box_lows, box_highs = (
+            self.lookup.grid,
+            self.lows[found.owner],
+            self.highs[found.owner],
+        )
+        if grid.sizes:
+            first, last = (end[found.at] for end in found.node_cells)
+            samples = grid.samples(box_lows[:, 0])
+            lows, highs = grid.touching(first, last, found.variable.dims, samples)
+        else:
+            lows, highs = (end[found.at] for end in found.windows_touching)
         return np.clip(lows, box_lows, box_highs), np.clip(highs, box_lows, box_highs)

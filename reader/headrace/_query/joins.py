@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from headrace._arrays import flatten
 from headrace._errors import QueryError
 from headrace._progress import progress
 from headrace._query.coordinates import Coordinates
@@ -42,7 +41,7 @@ def rows_of(
                 with_aggregates(lookup, query.row_terms, joined).passing(query.row_terms)
             )
             joined = with_aggregates(lookup, exprs, joined)
-            ids.append(flatten(joined.points, lookup.grid.shape))
+            ids.append(lookup.grid.ids(joined.points))
             parts.append([joined.values(expr) for expr in exprs])
             count += len(joined)
             advance(len(some))

@@ -12,10 +12,12 @@ import numpy as np
 from headrace._arrays import Array, offsets
 from headrace._errors import QueryError, resolve, suggest
 from headrace._format import times
-from headrace._format.manifest import Manifest
+from headrace._format.manifest import SAMPLE, Manifest
+from headrace._index.tree import Index
 from headrace._query.coordinates import Coordinates
+from headrace._reading.columns import largest_sizes, sample_sizes
 from headrace._reading.grid import Axis, Grid
-from headrace._sql.expression import Expr, Query
+from headrace._sql.expression import Expr, Query, columns_named
 from headrace._units import whole_number
 
 MOST_WINDOWS = 2**60
@@ -29,6 +31,8 @@ class Layout:
     terms: tuple[Expr, ...]
     candidates: int
     over_gaps: int
+    # Samples in which no window fits.
+    too_small: int
     # For each condition applied here, how many of the windows left before it it ruled out.
     ruled_out: dict[str, int]
 
@@ -53,6 +57,11 @@ class Windowing:
             }
             for argument, least in {"window": 1, "stride": 1, "step": 1, "offset": 0}.items()
         }
+        if manifest.is_collection and lengths["window"].setdefault(SAMPLE, 1) != 1:
+            raise QueryError(
+                "A window lies within one sample, so `window` cannot take several. "
+                "`batch_size` puts samples together."
+            )
         edges, gaps = given.get("edges", "drop"), given.get("gaps", "skip")
         if not isinstance(edges, Mapping):
             _check_choice("edges", edges, ("drop", "shift"))
@@ -82,11 +91,9 @@ class Windowing:
                 "Make the window smaller."
             )
         # A shifted window keeps to the positions that the others use.
-        room -= room % math.gcd(step, stride)
-        shifted = offset + room if self.edges.get(dim) == "shift" and room % stride else None
-        count = room // stride + 1 + (shifted is not None)
+        unit = math.gcd(step, stride) if self.edges.get(dim) == "shift" else None
         step = step if window > 1 else 1
-        return Axis(window, stride, count, offset, windowed=True, step=step, shifted=shifted)
+        return Axis(window, stride, 1, offset, True, step=step, shift_unit=unit).within(size)
 
 
 def _check_choice(argument: str, given: Any, choices: tuple[str, str]) -> None:
@@ -101,22 +108,22 @@ def _by_dimension(
     if not isinstance(given, Mapping):
         raise QueryError(f"`{argument}` maps dimensions to lengths, as in {{'time': 4}}.")
     for name, value in given.items():
-        dim = resolve(str(name), manifest.sizes)
+        dim = resolve(str(name), manifest.dims)
         if dim is None:
             raise QueryError(
                 f"`{argument}` names {name!r}, which is not a dimension. "
-                + suggest(str(name), manifest.sizes)
+                + suggest(str(name), manifest.dims)
             )
         yield dim, value
 
 
-def lay_out(manifest: Manifest, query: Query, windowing: Windowing) -> Layout:
-    grid = Grid({dim: windowing.axis(dim, size) for dim, size in manifest.sizes.items()})
-    candidates = grid.count
-    if candidates > MOST_WINDOWS:
-        raise QueryError(
-            f"That makes {candidates:,} windows; the limit is 2^60. Use a larger stride."
-        )
+def lay_out(index: Index, query: Query, windowing: Windowing) -> Layout:
+    manifest, grid = index.manifest, _whole_grid(index, query, windowing)
+    if (most := math.prod(grid.shape)) > MOST_WINDOWS:
+        raise QueryError(f"That makes {most:,} windows; the limit is 2^60. Use a larger stride.")
+    candidates, too_small = grid.count, 0
+    if grid.sizes:
+        too_small = int((np.diff(grid.numbering.before(np.arange(grid.shape[0] + 1))) == 0).sum())
     if windowing.gaps == "skip":
         grid = _without_gaps(manifest, grid)
     over_gaps = candidates - grid.count
@@ -129,7 +136,7 @@ def lay_out(manifest: Manifest, query: Query, windowing: Windowing) -> Layout:
     # Cuts come first, since every other condition sees only the positions that they leave.
     for term in sorted(on_one_axis, key=lambda term: not is_cut(term)):
         (dim,) = term.dims
-        before, coordinates = grid.count, Coordinates(manifest, grid)
+        before, coordinates = grid.count, Coordinates(index, grid)
         if not before:
             break
         if is_cut(term):
@@ -138,7 +145,34 @@ def lay_out(manifest: Manifest, query: Query, windowing: Windowing) -> Layout:
             grid = _allow(grid, dim, coordinates.everywhere(term).holds)
         ruled_out[term.sql] = ruled_out.get(term.sql, 0) + before - grid.count
     rest = tuple(term for term in query.terms if len(term.dims) != 1 or not term.is_of_coordinates)
-    return Layout(grid, rest, candidates, over_gaps, ruled_out)
+    for output in query.vectors.values():
+        Coordinates(index, grid).check_alike(output.bare_dims, output.sql)
+    return Layout(_tightened(grid), rest, candidates, over_gaps, too_small, ruled_out)
+
+
+def _whole_grid(index: Index, query: Query, windowing: Windowing) -> Grid:
+    for sql, dim in query.uneven_cuts.items():
+        if dim not in windowing.window:
+            raise QueryError(
+                f"`{sql}` cannot cut {dim!r}, along which each sample has labels of its own. Name "
+                f"{dim!r} in `window`, or test the whole sample with all(...) or any(...)."
+            )
+    sizes = sample_sizes(index, columns_named(query.terms, index.manifest))
+    largest = largest_sizes(index)
+    return Grid(
+        {dim: windowing.axis(dim, size) for dim, size in largest.items()},
+        {dim: own for dim, own in sizes.items() if np.any(own != largest[dim])},
+    )
+
+
+def _tightened(grid: Grid) -> Grid:
+    """With windows no larger than those of the samples that are left."""
+    dims = [dim for dim in grid.sizes if not grid.axes[dim].windowed]
+    if not dims or not grid.count:
+        return grid
+    lengths = grid.own_lengths(dims)
+    axes = {dim: replace(grid.axes[dim], window=int(lengths[dim].max())) for dim in dims}
+    return replace(grid, axes=grid.axes | axes)
 
 
 def _without_gaps(manifest: Manifest, grid: Grid) -> Grid:
@@ -157,11 +191,12 @@ def _without_gaps(manifest: Manifest, grid: Grid) -> Grid:
 def _allow(grid: Grid, dim: str, holds: Array) -> Grid:
     axis = grid.axes[dim]
     allowed = np.flatnonzero(holds) if axis.allowed is None else axis.allowed[holds]
-    return Grid({**grid.axes, dim: replace(axis, allowed=allowed)})
+    return replace(grid, axes=grid.axes | {dim: replace(axis, allowed=allowed)})
 
 
 def _cut(grid: Grid, dim: str, coordinates: Coordinates, term: Expr) -> Grid:
     axis = grid.axes[dim]
     positions = axis.to_positions(np.arange(axis.window))
     kept = positions[coordinates.at(term, positions).is_true]
-    return Grid({**grid.axes, dim: Axis(len(kept), candidates=min(len(kept), 1), kept=kept)})
+    cut = Axis(len(kept), candidates=min(len(kept), 1), kept=kept)
+    return replace(grid, axes=grid.axes | {dim: cut})

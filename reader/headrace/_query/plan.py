@@ -27,9 +27,10 @@ from headrace._query.ranking import BestFirst
 from headrace._query.report import BY_LIMIT, Report
 from headrace._query.rows import Rows
 from headrace._query.runs import Runs
+from headrace._reading.columns import column, load_columns
 from headrace._reading.overlaps import Lookup
 from headrace._sql.bind import bind
-from headrace._sql.expression import Query, variables_of
+from headrace._sql.expression import Query, columns_named, variables_of
 from headrace._storage.fetcher import Fetcher
 from headrace._tables.database import Database
 
@@ -81,11 +82,11 @@ class Plan:
 
     @cached_property
     def layout(self) -> Layout:
-        return lay_out(self.index.manifest, self.query, self.request.windowing)
+        return lay_out(self.index, self.query, self.request.windowing)
 
     @cached_property
     def coordinates(self) -> Coordinates:
-        return Coordinates(self.index.manifest, self.layout.grid)
+        return Coordinates(self.index, self.layout.grid)
 
     @cached_property
     def outcome(self) -> Outcome:
@@ -98,7 +99,8 @@ class Plan:
 
     def decide(self, lows: Array, highs: Array) -> tuple[Runs, Report]:
         """The windows of some boxes that meet the condition. Under a LIMIT, enough of them."""
-        query, terms, total = self.query, self.layout.terms, int((highs - lows).prod(axis=1).sum())
+        query, terms, solid = self.query, self.layout.terms, self.layout.grid.numbering.solid
+        total = sum(int((last - first).prod(axis=1).sum()) for _, first, last in solid(lows, highs))
         report = Report(ruled_out=[0] * len(terms))
         if not total or query.limit == 0:
             report.add(BY_LIMIT, total, 0)
@@ -161,6 +163,18 @@ class Plan:
                 self.query.scalars[k]: values.take(ranks) for k, values in labels.columns.items()
             }
         return Rows(self.coordinates, grid.points(numbers % grid.count), known=known)
+
+    def dtype_of(self, output: str) -> np.dtype[Any]:
+        """Of a vector or a scalar. Only the values of text tell how wide it is."""
+        query, manifest, labels = self.query, self.index.manifest, self.outcome.labels
+        load_columns(self.index, columns_named(query.scalars.values(), manifest))
+        if labels and output in labels.columns:
+            return labels.columns[output].data.dtype
+        expr = query.vectors.get(output) or query.scalars[output]
+        if expr.dtype.kind != "U":
+            return expr.dtype
+        widths = (column(self.index, name).longest for name in columns_named([expr], manifest))
+        return np.result_type(expr.dtype, *(f"U{width}" for width in widths))
 
     @property
     def fetched_variables(self) -> list[Variable]:

@@ -39,8 +39,9 @@ class Planner:
 
     def decide(self, lows: Array, highs: Array) -> Runs:
         """The windows of some boxes that meet the condition."""
-        roots = Frontier.at_roots(self._lookup, variables_of(self._terms), lows, highs)
-        self._settle(roots, AT_ROOT if roots.overlaps else BY_COORDINATES)
+        for _, first, last in self._lookup.grid.numbering.solid(lows, highs):
+            roots = Frontier.at_roots(self._lookup, variables_of(self._terms), first, last)
+            self._settle(roots, AT_ROOT if roots.overlaps else BY_COORDINATES)
         accepted, self._accepted = self._accepted, []
         return Runs.merged(accepted)
 
@@ -79,7 +80,7 @@ class Planner:
         for reach, (sure, _) in zip(sets, judgement.of_terms, strict=True):
             chosen &= sure | (reach is not None)
         if chosen.any():
-            boxes = frontier.lows[chosen], frontier.highs[chosen], self._lookup.grid.shape
+            boxes = frontier.lows[chosen], frontier.highs[chosen], self._lookup.grid.numbering
             left = Runs.of_boxes(*boxes)
             total = len(left)
             for number, (term, reach) in enumerate(zip(self._terms, sets, strict=True)):
@@ -185,7 +186,7 @@ class Planner:
             self.report.ruled_out[term] += int(counts[possible & ~term_possible].sum())
             sure &= term_sure
             possible &= term_possible
-        self._accepted.append(Runs.of_boxes(lows[sure], highs[sure], self._lookup.grid.shape))
+        self._accepted.append(Runs.of_boxes(lows[sure], highs[sure], self._lookup.grid.numbering))
         decided = sure | ~possible
         for level in np.unique(levels[decided]).tolist():
             here = levels == level

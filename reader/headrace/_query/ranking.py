@@ -8,7 +8,7 @@ from itertools import chain
 
 import numpy as np
 
-from headrace._arrays import Array, flatten, offsets
+from headrace._arrays import Array, offsets
 from headrace._format.summary import EXACT_FLOATS
 from headrace._query.condition import Condition
 from headrace._query.frontier import Frontier
@@ -64,7 +64,8 @@ class BestFirst:
 
     def search(self, lows: Array, highs: Array) -> Runs:
         exprs = [self._condition.test.expr, *(key.expr for key in self._keys[:1])]
-        self._add(Frontier.at_roots(self._lookup, variables_of(exprs), lows, highs))
+        for _, first, last in self._lookup.grid.numbering.solid(lows, highs):
+            self._add(Frontier.at_roots(self._lookup, variables_of(exprs), first, last))
         opening = reading = 0
         while self._prune():
             lacking = self._count - len(self._ids)
@@ -100,7 +101,7 @@ class BestFirst:
     def _add(self, frontier: Frontier) -> None:
         possible, merit, opened = self._look(frontier)
         is_final = (frontier.window_counts == 1) & ~frontier.any_pair(opened)
-        first = flatten(frontier.lows, self._lookup.grid.shape)
+        first = self._lookup.grid.ids(frontier.lows)
         self._pool.append(_Candidates(frontier, merit, first, is_final, possible.copy()))
 
     def _open(self, frontier: Frontier) -> None:

@@ -11,6 +11,7 @@ from headrace._arrays import Array, expand_ranges, flatten, points_of_boxes, wei
 from headrace._query.coordinates import Coordinates
 from headrace._query.rows import Key, Rows, check_pairs, split_terms
 from headrace._query.runs import Runs
+from headrace._reading.numbering import Numbering
 from headrace._sql.bind import needs_only_coordinates
 from headrace._sql.expression import Expr, Join
 from headrace._tables.relation import Relation
@@ -31,17 +32,17 @@ class Reach:
         """Where every window surely has a match, and where some window may."""
         matters = np.array(self.shape) > 1
         lows, highs = np.where(matters, lows, 0), np.where(matters, highs, 1)
-        counts = self.windows.count_in_boxes(lows, highs, self.shape)
+        counts = self.windows.count_in_boxes(lows, highs, Numbering(self.shape))
         return (counts == (highs - lows).prod(axis=1)) & self.is_exact, counts > 0
 
-    def among(self, lows: Array, highs: Array, shape: Sequence[int]) -> Runs:
+    def among(self, lows: Array, highs: Array, numbering: Numbering) -> Runs:
         """Its windows in some boxes of the whole grid."""
         matters, line_highs = np.array(self.shape) > 1, highs.copy()
         line_highs[:, -1] = lows[:, -1] + 1
 
         def parts() -> Iterator[tuple[Array, Array]]:
             for box, points in points_of_boxes(lows, line_highs, _AT_ONCE):
-                starts, own = flatten(points, shape), flatten(points * matters, self.shape)
+                starts, own = numbering.ids(points), flatten(points * matters, self.shape)
                 lengths = (highs - lows)[box, -1]
                 if matters[-1]:
                     line, first, last = self.windows.within(own, own + lengths)
@@ -80,7 +81,7 @@ class Reach:
             nonlocal tested
             for row, lows, highs in _boxes(usable, ranges):
                 if not rest:
-                    yield Runs.of_boxes(lows, highs, shape)
+                    yield Runs.of_boxes(lows, highs, Numbering(shape))
                     continue
                 tested += (highs - lows).prod(axis=1, dtype=float).sum()
                 check_pairs(tested, relation)

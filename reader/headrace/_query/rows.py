@@ -98,6 +98,7 @@ class Rows:
             return self.known[expr]
         if not expr.relations:
             return self.coordinates.extreme(expr, self.points)
+        self.coordinates.check_alike(expr.args[0].cell_dims, expr.sql)
         cells = math.prod(self.coordinates.grid.window_shape(expr.args[0].cell_dims))
         step = max(_POSITIONS_AT_ONCE // cells, 1)
         chunks = (

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,15 +11,13 @@ from headrace._arrays import (
     Array,
     ceil_div,
     expand_ranges,
-    flatten,
     offsets,
-    points_of_boxes,
     run_starts,
 )
 from headrace._errors import QueryError
 from headrace._lazy import cached_property
+from headrace._reading.numbering import ROWS_AT_ONCE, Numbering
 
-_ROWS_AT_ONCE = 1 << 19
 _MOST_NUMBERS = 1 << 62
 
 
@@ -45,7 +42,7 @@ class Runs:
         for found in ranges:
             parts.append(_joined(*found))
             waiting += len(parts[-1][0])
-            if waiting > max(2 * len(parts[0][0]), 8 * _ROWS_AT_ONCE):
+            if waiting > max(2 * len(parts[0][0]), 8 * ROWS_AT_ONCE):
                 parts, waiting = [_joined(*map(np.concatenate, zip(*parts, strict=True)))], 0
         return Runs(*_joined(*map(np.concatenate, zip(*parts, strict=True))))
 
@@ -58,8 +55,8 @@ class Runs:
         return Runs(*_joined(ids, ids + 1))
 
     @staticmethod
-    def of_boxes(lows: Array, highs: Array, shape: Sequence[int]) -> Runs:
-        return Runs.union((starts, stops) for _, starts, stops in box_rows(lows, highs, shape))
+    def of_boxes(lows: Array, highs: Array, numbering: Numbering) -> Runs:
+        return Runs.union((starts, stops) for _, starts, stops in numbering.rows(lows, highs))
 
     def to_array(self) -> Array:
         """Small numbers, which compress well."""
@@ -126,16 +123,22 @@ class Runs:
         gaps = np.append(-1, other.stops), np.append(other.starts, np.iinfo(np.int64).max)
         return Runs.union([self.within(*gaps)[1:]])
 
-    def count_in_boxes(self, lows: Array, highs: Array, shape: Sequence[int]) -> Array:
-        if len(self) == math.prod(shape):
+    def count_in_boxes(self, lows: Array, highs: Array, numbering: Numbering) -> Array:
+        counts = np.zeros(len(lows), np.int64)
+        for box, first, last in numbering.solid(lows, highs):
+            np.add.at(counts, box, self._count_in_solid(first, last, numbering))
+        return counts
+
+    def _count_in_solid(self, lows: Array, highs: Array, numbering: Numbering) -> Array:
+        if len(self) == numbering.count:
             return np.asarray((highs - lows).prod(axis=1))
         counts = np.zeros(len(lows), np.int64)
-        first, last = flatten(lows, shape), flatten(highs - 1, shape) + 1
+        first, last = numbering.ids(lows), numbering.ids(highs - 1) + 1
         between = self.count_before(last) - self.count_before(first)
         is_full = between == last - first
         counts[is_full] = (highs - lows)[is_full].prod(axis=1)
         mixed = np.flatnonzero((between > 0) & ~is_full)
-        for owner, starts, stops in box_rows(lows[mixed], highs[mixed], shape):
+        for owner, starts, stops in numbering.rows(lows[mixed], highs[mixed]):
             np.add.at(counts, mixed[owner], self.count_before(stops) - self.count_before(starts))
         return counts
 
@@ -149,22 +152,6 @@ def numbered(ids: Array, period: int) -> Array:
     copies = np.empty_like(ids)
     copies[order] = expand_ranges(np.zeros_like(sizes), sizes)[1]
     return np.asarray(ids + copies * period)
-
-
-def box_rows(
-    lows: Array, highs: Array, shape: Sequence[int]
-) -> Iterator[tuple[Array, Array, Array]]:
-    """Boxes of a grid as ranges of its C-order numbers: box, starts and stops, a chunk a time."""
-    last = len(shape) - 1
-    while last > 0 and np.all(highs[:, last] - lows[:, last] == shape[last]):
-        last -= 1
-    trailing = math.prod(shape[last + 1 :])
-    lengths = (highs[:, last] - lows[:, last]) * trailing
-    row_highs = highs[:, : last + 1].copy()
-    row_highs[:, last] = lows[:, last] + (lengths > 0)
-    for owner, points in points_of_boxes(lows[:, : last + 1], row_highs, _ROWS_AT_ONCE):
-        starts = flatten(points, shape[: last + 1]) * trailing
-        yield owner, starts, starts + lengths[owner]
 
 
 def _joined(starts: Array, stops: Array) -> tuple[Array, Array]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace._arrays import Array, flatten
+from headrace._arrays import Array
 from headrace._query.cells import Cells, column
 from headrace._query.coordinates import Coordinates
 from headrace._query.cover import Family
@@ -33,7 +33,7 @@ def with_aggregates(
     )
     known = dict(rows.known)
     if families:
-        ids = flatten(rows.points, lookup.grid.shape)
+        ids = lookup.grid.ids(rows.points)
         _, firsts, window = np.unique(ids, return_index=True, return_inverse=True)
         share = len(rows) / max(len(firsts), 1) / len(families)
         for family in families:
@@ -65,14 +65,14 @@ def _of_family(
         Values(np.zeros(len(points), a.dtype), np.zeros(len(points), bool)) for a in aggregates
     ]
     unknown = np.ones(len(points), bool)
-    ids = flatten(points, grid.shape)
+    ids = grid.ids(points)
 
     def settle(frontier: Frontier) -> None:
         survey = Survey(frontier, coordinates)
         bounds = list(map(survey.bounds, aggregates))
         open_ = [~(b.is_null | ((b.low == b.high) & ~b.may_be_null)) for b in bounds]
         exact = ~np.any(open_, axis=0)
-        at = np.searchsorted(ids, flatten(frontier.lows[exact], grid.shape))
+        at = np.searchsorted(ids, grid.ids(frontier.lows[exact]))
         unknown[at] = False
         for values, (low, _, _, null) in zip(found, bounds, strict=True):
             values.data[at], values.null[at] = np.where(null, 0, low)[exact], null[exact]

@@ -31,7 +31,7 @@ def overlap_heavily(grid: Grid, aggregate: Expr, lows: Array, highs: Array) -> A
         return np.zeros(len(lows), bool)
     first, last = grid.extent(lows, highs, dims)
     cells = (last - first).prod(axis=1)
-    apart = windows * np.prod(grid.window_shape(dims), dtype=float)
+    apart = windows * grid.shapes(lows, dims).prod(axis=1, dtype=float)
     return np.asarray(
         (apart >= _LEAST_OVERLAP * cells) & (cells <= _MOST_CELLS) & (windows <= MOST_WINDOWS)
     )
@@ -49,6 +49,7 @@ def slide(
     grid, family = lookup.grid, Family.of(aggregates[0].args[0])
     first, last = grid.extent(lows, highs, family.dims)
     bounds = offsets((highs - lows).prod(axis=1))
+    window_cells = grid.shapes(lows, family.dims).prod(axis=1)
     summaries = {found.args[0]: np.zeros(bounds[-1], SUMMARY_DTYPE) for found in aggregates}
     sums = {found.args[0] for found in aggregates if found.value[0] in ("sum", "mean")}
 
@@ -72,7 +73,7 @@ def slide(
                 put("valid", np.add, (~null).astype(np.int32))
                 data = np.where(null, np.nan, data.astype(np.float64))
             else:
-                out["valid"] = np.prod(grid.window_shape(dims))
+                out["valid"] = window_cells[box]
             put("min", np.fmin, data)
             put("max", np.fmax, data)
             if subject in sums:
@@ -81,7 +82,7 @@ def slide(
 
     variables = [lookup.index.manifest.variables[name] for name in family.variables]
     scan_regions(lookup, variables, family.dims, first, last, visit, advance)
-    cells = int(np.prod(grid.window_shape(family.dims)))
+    cells = window_cells.repeat(np.diff(bounds))
     evidence = {
         s: Evidence.of_windows(found, cells, s.dtype.kind != "f") for s, found in summaries.items()
     }
@@ -92,8 +93,9 @@ def _over_box(
     grid: Grid, how: np.ufunc, values: Array, dims: Sequence[str], low: Array, high: Array
 ) -> Array:
     """From the cells that a box of windows spans, to an array that broadcasts over the box."""
-    for number, (dim, column) in enumerate(zip(dims, grid.columns(dims), strict=True)):
-        starts = grid.axes[dim].starts(np.arange(low[column], high[column]))
-        values = sliding(how, values, number, starts - starts[0], grid.axes[dim].window)
+    axes = zip(grid.axes_at(low, dims), grid.columns(dims), strict=True)
+    for number, (axis, column) in enumerate(axes):
+        starts = axis.starts(np.arange(low[column], high[column]))
+        values = sliding(how, values, number, starts - starts[0], int(axis.window))
     order = [dims.index(dim) for dim in grid.axes if dim in dims]
     return values.transpose(order)[tuple(slice(None) if d in dims else None for d in grid.axes)]

@@ -18,6 +18,7 @@ from headrace._format.summary import (
 )
 from headrace._progress import progress
 from headrace._query.coverage import Coverage
+from headrace._reading.columns import largest_sizes
 from headrace._reading.grid import Grid
 from headrace._reading.overlaps import Overlaps
 from headrace._reading.scan import scan_pairs
@@ -56,7 +57,7 @@ class _Tally:
         steps = 1
         if by is not None:
             kept = coverage.lookup.grid.axes[by].kept
-            steps = coverage.lookup.index.manifest.sizes[by] if kept is None else len(kept)
+            steps = largest_sizes(coverage.lookup.index)[by] if kept is None else len(kept)
         self.summaries = merge(np.empty(0, SUMMARY_DTYPE), np.empty(0, np.int64), steps)
         # Candidates for an integer variable's exact extremes, which a float may not hold.
         self.integers: list[int] = []

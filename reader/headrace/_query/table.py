@@ -13,8 +13,9 @@ from headrace._format import times
 from headrace._progress import progress
 from headrace._query.plan import Plan
 from headrace._query.scalars import with_aggregates
+from headrace._reading.columns import load_columns
 from headrace._sql.evaluate import Values
-from headrace._sql.expression import Expr
+from headrace._sql.expression import Expr, columns_named
 from headrace._tables.relation import DURATION, GREGORIAN
 
 _ROWS_AT_ONCE = 1 << 16
@@ -49,6 +50,7 @@ def row_values(plan: Plan, exprs: Sequence[Expr]) -> list[Values]:
 def _chunks(
     plan: Plan, exprs: Sequence[Expr], numbers: Array
 ) -> Iterator[tuple[Array, list[Values]]]:
+    load_columns(plan.index, columns_named(exprs, plan.index.manifest))
     with plan.lookup() as lookup, progress("Working out scalars", len(numbers)) as advance:
         for first in range(0, len(numbers), _ROWS_AT_ONCE):
             rows = with_aggregates(

@@ -2,17 +2,23 @@
 
 Cuts remove positions from a dimension. "Cells" count the positions that are left, so that a
 window is always a box of cells, or every `step`-th cell of one.
+
+In a collection the first axis counts samples, and the others are as long as the largest needs.
+Only the points that lie within their sample are windows.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from headrace._arrays import Array, ceil_div, unflatten
+from headrace._arrays import Array, ceil_div
+from headrace._lazy import cached_property
+from headrace._reading.numbering import Numbering, RaggedNumbering
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +35,20 @@ class Axis:
     step: int = 1
     # Where the last candidate starts, if it is shifted back to end at the border.
     shifted: int | None = None
+    # If it may be, it still starts a multiple of this after `offset`.
+    shift_unit: int | None = None
+
+    def within(self, sizes: Any) -> Axis:
+        """The axis in a dimension of this size. For an array of sizes its lengths are arrays."""
+        if not self.windowed:
+            cells: Any = self.to_cells(sizes)
+            return replace(self, window=cells)
+        room = sizes - self.offset - self.extent
+        if self.shift_unit is None:
+            return replace(self, candidates=(room >= 0) * (room // self.stride + 1))
+        room = room - room % self.shift_unit
+        count = (room >= 0) * (ceil_div(room, self.stride) + 1)
+        return replace(self, candidates=count, shifted=self.offset + room)
 
     @property
     def extent(self) -> int:
@@ -81,14 +101,43 @@ class Axis:
 @dataclass(frozen=True, eq=False)
 class Grid:
     axes: dict[str, Axis]
+    # For the dimensions in which samples differ, the size of every sample in the dataset.
+    sizes: Mapping[str, Array] = field(default_factory=dict)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(axis.count for axis in self.axes.values())
 
+    @cached_property
+    def numbering(self) -> Numbering:
+        if not self.sizes:
+            return Numbering(self.shape)
+        samples, counts = self.samples(np.arange(self.shape[0])), {}
+        for dim, sizes in self.sizes.items():
+            axis = self.axes[dim]
+            if axis.windowed:
+                counts[self.column(dim)] = self.axis(dim, samples).count_before(sizes[samples])
+            elif axis.kept is not None:
+                # As in a grid, a cut that leaves nothing leaves no window.
+                counts[self.column(dim)] = np.minimum(axis.to_cells(sizes[samples]), 1)
+        return RaggedNumbering(self.shape, counts)
+
     @property
     def count(self) -> int:
-        return math.prod(self.shape)
+        return self.numbering.count
+
+    @cached_property
+    def ragged_dims(self) -> tuple[str, ...]:
+        """Those in which windows differ in size."""
+        dims = [dim for dim in self.sizes if not self.axes[dim].windowed]
+        lengths = self.own_lengths(dims)
+        return tuple(dim for dim in dims if lengths[dim].size and np.ptp(lengths[dim]))
+
+    def own_lengths(self, dims: Iterable[str]) -> dict[str, Array]:
+        """For each sample that has windows, their length in these dimensions."""
+        has_windows = np.diff(self.numbering.before(np.arange(self.shape[0] + 1))) > 0
+        samples = self.samples(np.flatnonzero(has_windows))
+        return {d: np.broadcast_to(self.axis(d, samples).window, len(samples)) for d in dims}
 
     def column(self, dim: str) -> int:
         return list(self.axes).index(dim)
@@ -96,26 +145,74 @@ class Grid:
     def columns(self, dims: Iterable[str]) -> list[int]:
         return list(map(self.column, dims))
 
+    def samples(self, places: Array) -> Array:
+        """From places along the first axis to the samples' positions in the dataset."""
+        return next(iter(self.axes.values())).starts(places)
+
+    def axis(self, dim: str, samples: Array) -> Axis:
+        """As it is in each of some samples."""
+        axis = self.axes[dim]
+        return axis.within(self.sizes[dim][samples]) if dim in self.sizes else axis
+
+    def axes_at(self, points: Array, dims: Iterable[str]) -> list[Axis]:
+        """As they are in the sample of each point, or of one."""
+        samples = self.samples(points[..., 0]) if self.sizes else points
+        return [self.axis(dim, samples) for dim in dims]
+
     def window_shape(self, dims: Sequence[str]) -> tuple[int, ...]:
+        """Where windows differ, the largest length in each dimension."""
         return tuple(self.axes[dim].window for dim in dims)
+
+    def most_cells(self, dims: Sequence[str]) -> int:
+        """In any one window."""
+        if not set(dims) & set(self.ragged_dims):
+            return math.prod(self.window_shape(dims))
+        return int(np.prod([*self.own_lengths(dims).values()], axis=0).max())
+
+    def shapes(self, points: Array, dims: Sequence[str]) -> Array:
+        """Of each of some windows."""
+        shapes = np.empty((len(points), len(dims)), np.int64)
+        for number, axis in enumerate(self.axes_at(points, dims)):
+            shapes[:, number] = axis.window
+        return shapes
 
     def steps(self, dims: Sequence[str]) -> Array:
         return np.array([self.axes[dim].step for dim in dims])
 
     def points(self, ids: Array) -> Array:
         """The grid points of windows, which are numbered in C order."""
-        return unflatten(ids, self.shape)
+        return self.numbering.points(ids)
+
+    def ids(self, points: Array) -> Array:
+        return self.numbering.ids(points)
 
     def starts(self, points: Array, dims: Sequence[str]) -> Array:
-        columns = [self.axes[dim].starts(points[:, self.column(dim)]) for dim in dims]
-        return np.stack(columns, axis=1)
+        axes = zip(self.axes_at(points, dims), self.columns(dims), strict=True)
+        return np.stack([axis.starts(points[:, column]) for axis, column in axes], axis=1)
 
     def extent(self, lows: Array, highs: Array, dims: Sequence[str]) -> tuple[Array, Array]:
-        """The boxes of cells that boxes of windows span."""
-        extents = [self.axes[dim].extent for dim in dims]
-        return self.starts(lows, dims), self.starts(highs - 1, dims) + extents
+        """The boxes of cells that boxes of windows span. Where samples differ, each is in one."""
+        stops = self.starts(highs - 1, dims)
+        for number, axis in enumerate(self.axes_at(lows, dims)):
+            stops[:, number] += axis.extent
+        return self.starts(lows, dims), stops
+
+    def touching(
+        self, lows: Array, highs: Array, dims: Sequence[str], samples: Array
+    ) -> tuple[Array, Array]:
+        """The boxes of windows that overlap boxes of cells, as the windows lie in these samples."""
+        first = np.zeros((len(lows), len(self.axes)), np.int64)
+        last = first + self.shape
+        for dim in self.sizes.keys() - set(dims):
+            if self.axes[dim].windowed:
+                sizes = self.sizes[dim][samples]
+                last[:, self.column(dim)] = self.axis(dim, samples).count_before(sizes)
+        for number, (dim, column) in enumerate(zip(dims, self.columns(dims), strict=True)):
+            ends = self.axis(dim, samples).overlapping(lows[:, number], highs[:, number])
+            first[:, column], last[:, column] = ends
+        return first, last
 
     def origins(self, points: Array) -> Array:
         """Each window's first position in every dimension."""
-        axes = enumerate(self.axes.values())
-        return np.stack([axis.to_positions(axis.starts(points[:, n])) for n, axis in axes], axis=1)
+        starts = self.starts(points, list(self.axes)).T
+        return np.stack(list(map(Axis.to_positions, self.axes.values(), starts)), axis=1)

@@ -9,6 +9,7 @@ import numpy as np
 
 from headrace._arrays import Array, box_slices, ceil_div, offsets
 from headrace._format.manifest import Variable
+from headrace._lazy import cached_property
 from headrace._reading.blocks import Blocks, Request
 from headrace._reading.overlaps import Lookup, Overlaps
 
@@ -39,11 +40,27 @@ class Pieces:
         self._has_holes: list[bool] = (covered < region_shapes.prod(axis=1)).tolist()
         self._block: list[int] = found.at.tolist()
         self._straight: list[bool] = straight.tolist()
+        self._region_shapes = region_shapes
+        is_whole = (volumes == found.node_volumes[found.at]) & (
+            volumes == region_shapes.prod(axis=1)[found.owner]
+        )
+        self._whole = np.full(len(lows), -1)
+        self._whole[found.owner[is_whole]] = found.at[is_whole]
         self._source = _slices(starts - in_block, stops - in_block, steps.tolist())
         self._target = _slices(targets, targets + shapes, [1] * len(steps))
 
         shared_cells = found.node_volumes[(uses > 1) & (found.nodes["key"] != 0)].sum()
         self.shared_bytes = int(shared_cells) * self.blocks.dtype.itemsize
+
+    @cached_property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of each region."""
+        return list(zip(*self._region_shapes.T.tolist(), strict=True))
+
+    def whole_block(self, region: int) -> int | None:
+        """The number of the block that a region is, if it is exactly one."""
+        block: int = self._whole.item(region)
+        return None if block < 0 else block
 
     def paste(self, region: int, out: Array) -> None:
         """Assemble a region in `out`, which is C-contiguous."""

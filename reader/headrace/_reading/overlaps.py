@@ -93,16 +93,9 @@ class Overlaps:
 
     @cached_property
     def windows_touching(self) -> tuple[Array, Array]:
-        """For each node, the box of windows that overlap it."""
-        grid = self.lookup.grid
-        lows = np.zeros((len(self.nodes), len(grid.axes)), np.int64)
-        highs = lows + grid.shape
-        for number, dim in enumerate(self.variable.dims):
-            cells = (end[:, number] for end in self.node_cells)
-            lows[:, grid.column(dim)], highs[:, grid.column(dim)] = grid.axes[dim].overlapping(
-                *cells
-            )
-        return lows, highs
+        """For each node, the box of windows that overlap it, if it lies within one sample."""
+        lows, highs = self.node_cells
+        return self.lookup.grid.touching(lows, highs, self.variable.dims, lows[:, 0])
 
     def shared_cells(self, lows: Array, highs: Array) -> tuple[Array, Array]:
         """For each pair, the box that its node shares with its region, from a cell that is used."""
@@ -137,6 +130,11 @@ class Overlaps:
 
         node_lows, node_highs = (np.ascontiguousarray(end.T) for end in widened.node_cells)
         cut_away = (node_lows == node_highs).any(axis=0)
+        if self.lookup.index.manifest.is_collection:
+            ends = (end[0, len(self.nodes) :] for end in (node_lows, node_highs))
+            wanted = (end[self.owner[opened], 0] for end in (lows, highs))
+            if (places := _in_order(counts, parent_of, *ends, *wanted)) is not None:
+                first[opened], last[opened] = places + len(self.nodes)
         owners, ats = [], []
         for chunk in weighted_slices(last - first, _CANDIDATES_AT_ONCE):
             pair, at = expand_ranges(first[chunk], last[chunk])
@@ -149,3 +147,19 @@ class Overlaps:
             ats.append(at)
         found = replace(widened, owner=np.concatenate(owners), at=np.concatenate(ats))
         return found.pairs(~cut_away[found.at])
+
+
+def _in_order(
+    counts: Array, parent: Array, starts: Array, stops: Array, lows: Array, highs: Array
+) -> Array | None:
+    """The range of each parent's children that meet a range of samples, if they are in order.
+
+    A search spares testing all 64 children for every sample.
+    """
+    period = max(stops.max(initial=0), highs.max(initial=0)) + 1
+    shifts = np.repeat(np.arange(len(counts)) * period, counts)
+    starts, stops = starts + shifts, stops + shifts
+    if np.any(np.diff(starts) < 0) or np.any(np.diff(stops) < 0):
+        return None
+    first = np.searchsorted(stops, lows + parent * period, "right")
+    return np.stack([first, np.maximum(np.searchsorted(starts, highs + parent * period), first)])

@@ -17,6 +17,7 @@ import numpy as np
 from headrace._arrays import Array, ceil_div, offsets, run_starts, weighted_slices
 from headrace._errors import QueryError
 from headrace._format.manifest import Variable
+from headrace._index.tree import Index
 from headrace._reading.grid import Grid
 from headrace._reading.group import Group, Pieces
 from headrace._reading.overlaps import Lookup, Overlaps
@@ -36,8 +37,7 @@ _TASK_BYTES = 4 * MIB
 def window_bytes(grid: Grid, variables: Iterable[Variable]) -> int:
     """The size of one assembled window. Refuses one that is too large to assemble."""
     size = sum(
-        math.prod(grid.window_shape(variable.dims)) * np.dtype(variable.dtype).itemsize
-        for variable in variables
+        grid.most_cells(variable.dims) * np.dtype(variable.dtype).itemsize for variable in variables
     )
     if size > LARGEST_WINDOW:
         raise QueryError(
@@ -45,6 +45,15 @@ def window_bytes(grid: Grid, variables: Iterable[Variable]) -> int:
             "can be assembled. Name more dimensions in `window`, or make it smaller."
         )
     return size
+
+
+def sample_shapes(index: Index, grid: Grid, variable: Variable, samples: Array) -> Array:
+    """A collection's variable in each of some samples, before cuts."""
+    shapes = np.tile((1, *index.manifest.shape(variable)[1:]), (len(samples), 1))
+    for number, dim in enumerate(variable.dims):
+        if dim in grid.sizes:
+            shapes[:, number] = grid.sizes[dim][samples]
+    return shapes
 
 
 class Pairs(NamedTuple):
@@ -128,7 +137,12 @@ def scan_regions(
         sizes += shapes[:, own].prod(axis=1) * item
         first, last = (end[order][:, own] // variable.block for end in (lows, highs - 1))
         new = run_starts(*first.T, *last.T)
-        weights[new] += (last - first + 1)[new].prod(axis=1) * math.prod(variable.block) * item
+        cells = (last - first + 1)[new] * variable.block
+        if lookup.index.manifest.is_collection:
+            # A block may be declared far larger than its sample.
+            samples = lows[order[new], own[0]]
+            cells = np.minimum(cells, sample_shapes(lookup.index, lookup.grid, variable, samples))
+        weights[new] += cells.prod(axis=1) * item
     weights = np.maximum(weights, _GROUP_BYTES // _GROUP_REGIONS)
 
     def groups() -> Iterator[Group[Array]]:

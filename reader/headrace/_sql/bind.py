@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -32,6 +32,7 @@ def bind(sql: str, manifest: Manifest, params: Mapping[str, Any], database: Data
         ]
         where = select.args.get("where")
         _place_terms(query, joins, binder.terms(where.this) if where else ())
+        query.uneven_cuts = binder.uneven_cuts
         order = select.args.get("order")
         query.order = tuple(
             _sort_key(binder, outputs, node) for node in (order.expressions if order else ())
@@ -138,7 +139,9 @@ def _add(binder: Binder, manifest: Manifest, query: Query, node: exp.Expr) -> It
 def _expanded(binder: Binder, manifest: Manifest, node: exp.Expr) -> Iterator[exp.Column]:
     star, table = (node.this, node.table) if isinstance(node, exp.Column) else (node, "")
     only(star, "except_")
-    tables = {binder.scope.windows: manifest.data_variables}
+    tables: dict[str, Sequence[str]] = {
+        binder.scope.windows: (*manifest.data_variables, *manifest.metadata)
+    }
     tables |= {relation.alias: relation.columns for relation in binder.scope.relations}
     if table and not resolve(table, tables):
         refuse(node, f"No table is called {table!r}.")

@@ -10,8 +10,8 @@ import numpy as np
 from sqlglot import exp
 
 from headrace._errors import QueryError, resolve, suggest
-from headrace._format.manifest import Manifest
-from headrace._sql import durations, functions, literals, operators
+from headrace._format.manifest import SAMPLE, Coordinate, Manifest, Variable
+from headrace._sql import durations, functions, literals, operators, samples
 from headrace._sql.evaluate import constant
 from headrace._sql.expression import BOOL, INT, Expr, Join, junction, terms_of
 from headrace._sql.literals import kind_of, literal
@@ -48,12 +48,14 @@ _NUMBER_TYPES = {exp.DType.DOUBLE: "double", exp.DType.INT: "integer", exp.DType
 class Binder:
     def __init__(self, manifest: Manifest, params: Mapping[str, Any], database: Database) -> None:
         self._manifest, self._params = manifest, params
-        self._names = list(dict.fromkeys([*manifest.variables, *manifest.coordinates]))
-        self._names += [dim for dim in manifest.sizes if dim not in self._names]
-        calendars = [manifest.time_of(manifest.along), *manifest.coordinates.values()]
+        self._names = list(dict.fromkeys([*manifest.names, *manifest.coordinates, *manifest.dims]))
+        calendars: list[Coordinate | Variable | None] = [manifest.time_of(manifest.along)]
+        calendars += manifest.coordinates.values()
+        calendars += (found for found in manifest.variables.values() if not found.column)
         calendar = next((found.calendar for found in calendars if found and found.calendar), None)
         self.scope = Scope(database, calendar or "proleptic_gregorian", self._names)
         self.aliases: dict[str, Expr] = {}
+        self.uneven_cuts: dict[str, str] = {}
         self._measures: dict[int, tuple[Expr, int, int]] = {}
 
     def condition(self, node: exp.Expr) -> Expr:
@@ -64,6 +66,8 @@ class Binder:
         found: list[Expr] = []
         for term in terms_of(self.condition(node)):
             self.check_aggregated(term)
+            if not for_rows and (dim := samples.uneven_dim(self._manifest, term)):
+                self.uneven_cuts[term.sql] = dim
             found += terms_of(at_every_position(term, for_rows or bool(term.relations)))
         return tuple(found)
 
@@ -149,7 +153,12 @@ class Binder:
                     return literal(None if inner.value is None else -inner.value)
                 return operators.arithmetic("neg", [inner], text_of(node))
             case exp.Column():
-                return self._column(node)
+                return self._of_sample(self._column(node), node)
+            case exp.Like() | exp.ILike():
+                only(node, "this", "expression", "negate")
+                sides = self.value(node.this), self.value(node.expression)
+                like = operators.like(*sides, isinstance(node, exp.ILike), text_of(node))
+                return operators.negated(like) if node.args.get("negate") else like
             case exp.Interval():
                 months, duration = self._interval(node)
                 if months:
@@ -160,12 +169,25 @@ class Binder:
             case exp.Case() | exp.If():
                 return self._case(node)
             case exp.Func():
-                name, args = functions.call_of(node)
-                return functions.call(name, list(map(self.value, args)), node)
+                return self._call(node)
         value = self._constant(node)
         if isinstance(value, list):
             refuse(node, "A list parameter goes after IN.")
         return literal(value, repr(value)[:200])
+
+    def _call(self, node: exp.Func) -> Expr:
+        name, given = functions.call_of(node)
+        args, sql = list(map(self.value, given)), text_of(node)
+        if name == "size":
+            return self._of_sample(samples.size(self._manifest, args[0], args[1], sql), node)
+        if name == "class_number":
+            return self._of_sample(samples.class_number(self._manifest, args[0], sql), node)
+        return functions.call(name, args, node)
+
+    def _of_sample(self, expr: Expr, node: exp.Expr) -> Expr:
+        """A sample's own value is a scalar, except among the cells of an aggregate."""
+        is_own = self._manifest.is_collection and expr.op == "coordinate" and SAMPLE in expr.dims
+        return samples.as_scalar(expr) if is_own and not functions.within_aggregate(node) else expr
 
     def _constant(self, node: exp.Expr) -> Any:
         match node:
@@ -210,8 +232,10 @@ class Binder:
     def _column(self, node: exp.Column) -> Expr:
         name = self.name(node)
         if variable := self._manifest.variables.get(name):
-            dtype = np.dtype(variable.dtype)
-            return Expr("cell", dtype, value=(name, variable.dims, variable.nodata))
+            if variable.column:
+                return samples.column(variable, self.scope.calendar)
+            cell = name, variable.dims, variable.nodata
+            return Expr("cell", np.dtype(variable.dtype), (), cell, variable.calendar)
         if name not in self._names:
             return self.aliases[name]
         found = self._manifest.coordinates.get(name)

@@ -7,6 +7,8 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from headrace._arrays import Array
 from headrace._format import times
@@ -158,6 +160,14 @@ def _unless_null(expr: Expr, args: list[Values]) -> Any:
         return np.isin(first, listed, invert=op == "not in")
     if op in INTEGER_ARITHMETIC:
         return INTEGER_ARITHMETIC[op](*(arg.data.astype(expr.dtype) for arg in args))
+    if op == "like":
+        ignores_case, pattern = expr.value
+        # As in DuckDB, a backslash escapes nothing.
+        pattern = pattern.replace("\\", "\\\\")
+        found = pc.match_like(
+            pa.array(first.ravel(), pa.large_string()), pattern, ignore_case=ignores_case
+        )
+        return np.asarray(found).reshape(first.shape)
     if op == "inside":
         return expr.value.holds(first, args[1].data)
     calendar = expr.args[0].calendar

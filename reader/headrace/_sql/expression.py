@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace._format.manifest import Manifest
 from headrace._lazy import cached_property
 from headrace._tables.relation import Relation
 
@@ -37,7 +38,7 @@ class Expr:
     """One node. By `op`, `value` is:
 
     - "literal": the value, None for NULL
-    - "coordinate": (name, dimension)
+    - "coordinate": (name, dimension). It may be a column; a third item asks for its class number.
     - "cell", a variable at one position: (name, dimensions, nodata)
     - "aggregate" of its argument's cells: (function, quantile or None)
     - "extreme" of its argument, which has coordinates and no cells: "min" or "max"
@@ -46,6 +47,7 @@ class Expr:
     - "exists": a `Join`
     - "in" and "not in": the sorted values
     - "field", "truncate" and "add months", of a time: the field, or the number of months
+    - "like": whether case is ignored, and the pattern
     - "inside": a `Region`
 
     NOT does not exist: binding pushes it to the leaves.
@@ -153,6 +155,8 @@ class Query:
     order: tuple[SortKey, ...] = ()
     limit: int | None = None
     offset: int = 0
+    # By their SQL, the dimension of terms that would cut it if all samples shared its labels.
+    uneven_cuts: dict[str, str] = field(default_factory=dict)
 
 
 def junction(op: str, parts: Iterable[Expr]) -> Expr:
@@ -175,6 +179,17 @@ def aggregates_of(exprs: Iterable[Expr]) -> tuple[Expr, ...]:
 def variables_of(exprs: Iterable[Expr]) -> list[str]:
     """Those that some expressions aggregate."""
     return sorted(_distinct(found.args[0].variables for found in aggregates_of(exprs)))
+
+
+def columns_named(exprs: Iterable[Expr], manifest: Manifest) -> tuple[str, ...]:
+    """Those of a collection that some expressions need."""
+
+    def inside(leaf: Expr) -> tuple[str, ...]:
+        if leaf.op == "coordinate":
+            return leaf.value[:1] if leaf.value[0] in manifest.variables else ()
+        return columns_named(leaf.value.terms if leaf.op == "exists" else leaf.args, manifest)
+
+    return _distinct(inside(leaf) for expr in exprs for leaf in expr.leaves)
 
 
 def _distinct(groups: Iterable[Iterable[Any]]) -> tuple[Any, ...]:

@@ -26,8 +26,8 @@ _OF_ONE_NUMBER = (
 )
 # The numbers of arguments that each takes.
 _ARGUMENTS: dict[str, Sequence[int]] = {
-    **dict.fromkeys([*_AGGREGATES, *_OF_ONE_NUMBER, *times.FIELDS, "epoch"], (1,)),
-    **dict.fromkeys([*_QUANTILES, "atan2", "pow", "date_trunc"], (2,)),
+    **dict.fromkeys([*_AGGREGATES, *_OF_ONE_NUMBER, *times.FIELDS, "epoch", "class_number"], (1,)),
+    **dict.fromkeys([*_QUANTILES, "atan2", "pow", "date_trunc", "size"], (2,)),
     **dict.fromkeys(_REGIONS, (3,)),
     **dict.fromkeys(CHOICES, range(1, 100)),
     "round": (1, 2),

@@ -64,6 +64,12 @@ def membership(subject: Expr, items: Iterable[Expr], sql: str) -> Expr:
     return replace(junction("or", [listing, *others] if values or not others else others), sql=sql)
 
 
+def like(subject: Expr, pattern: Expr, ignores_case: bool, sql: str) -> Expr:
+    if kind_of(subject) != "text" or not (pattern.op == "literal" and kind_of(pattern) == "text"):
+        raise QueryError(f"`{sql}` needs text and a constant pattern, as in label LIKE 'n02%'.")
+    return as_condition(Expr("like", BOOL, (subject,), (ignores_case, pattern.value), sql=sql))
+
+
 def arithmetic(op: str, operands: Sequence[Expr], sql: str) -> Expr:
     for operand in operands:
         if kind_of(operand) != "a number":
@@ -132,11 +138,11 @@ def aggregate(function: str, subject: Expr, sql: str, quantile: float | None = N
             f"`{sql}` has `{inner.sql}` inside. An aggregate of variables takes only variables, "
             "coordinates and constants."
         )
-    if kind_of(subject) != "a number":
+    if kind_of(subject) != "a number" and not (is_extreme and subject.calendar):
         _misfit(sql, subject, "this aggregate needs numbers")
     keeps_type = is_extreme or function in ("mode", "quantile_disc")
     dtype = subject.dtype if keeps_type else INT if function == "count" else FLOAT
-    return Expr("aggregate", dtype, (subject,), (function, quantile), sql=sql)
+    return Expr("aggregate", dtype, (subject,), (function, quantile), subject.calendar, sql)
 
 
 def extreme(function: str, subject: Expr) -> Expr:

@@ -12,13 +12,14 @@ from dataclasses import replace
 import numpy as np
 
 from headrace import _randomness as randomness
-from headrace._arrays import Array, ceil_div, expand_ranges, run_starts, unflatten
+from headrace._arrays import Array, ceil_div, expand_ranges, run_starts
 from headrace._errors import QueryError, resolve
+from headrace._format.manifest import SAMPLE
 from headrace._loader.patches import Boxes
 from headrace._query.plan import Plan
 from headrace._query.runs import Runs
 from headrace._query.table import row_values
-from headrace._reading.grid import Axis, Grid
+from headrace._reading.grid import Grid
 from headrace._subsets.sample import check_divisible, scalar
 from headrace._units import whole_number
 
@@ -51,6 +52,11 @@ def split(plan: Plan, fractions: Sequence[float], by: str | None, seed: int) -> 
         raise QueryError(f"`by` is the name of a dimension, or an expression; got {by!r}.")
     dim = by and resolve(by, plan.layout.grid.axes)
     units = _Groups(plan, by, seed) if by is not None and not dim else _Tiles(plan, dim, seed)
+    if len(units.counts) < len(shares) and by is None and plan.index.manifest.is_collection:
+        raise QueryError(
+            f"Samples are kept whole, and the selection has {len(units.counts)} for {len(shares)} "
+            "parts. To split within samples, name a dimension with `by`."
+        )
     if len(units.counts) < len(shares):
         raise QueryError(
             f"The selection has too few separate {'groups' if by else 'windows'} for {len(shares)} "
@@ -86,8 +92,10 @@ class _Tiles:
 
     def __init__(self, plan: Plan, dim: str | None, seed: int) -> None:
         self._plan, grid = plan, plan.layout.grid
+        # Parts of one sample are too alike to stand on both sides of a split.
+        along = dim or (SAMPLE if plan.index.manifest.is_collection else None)
         for factor in _UNIT_LENGTHS:
-            lengths = list(_unit_lengths(grid, dim, factor))
+            lengths = list(_unit_lengths(grid, along, factor))
             while min(len(plan.windows), _unit_count(grid, lengths)) > _MOST_UNITS:
                 most = np.argmax(
                     [
@@ -97,7 +105,7 @@ class _Tiles:
                 )
                 lengths[most] *= 2
             boxes = Boxes(plan.windows, grid, lengths)
-            if dim or len(boxes.counts) >= _ENOUGH_UNITS:
+            if along or len(boxes.counts) >= _ENOUGH_UNITS:
                 break
         order = (
             np.arange(len(boxes.counts))
@@ -110,7 +118,7 @@ class _Tiles:
     def part(self, chosen: Array) -> tuple[Runs, Territory]:
         grid, rows = self._plan.layout.grid, self._plan.rows
         territory = self._lows[chosen], self._highs[chosen]
-        return rows.both(_copies(Runs.of_boxes(*territory, grid.shape), rows, grid)), territory
+        return rows.both(_copies(Runs.of_boxes(*territory, grid.numbering), rows, grid)), territory
 
 
 class _Groups:
@@ -126,7 +134,7 @@ class _Groups:
 
     def part(self, chosen: Array) -> tuple[Runs, Territory]:
         rows = Runs.of_ids(self._numbers[chosen[self._group]])
-        return rows, _as_boxes(rows.modulo(self._grid.count), self._grid.shape)
+        return rows, _as_boxes(rows.modulo(self._grid.count), self._grid)
 
 
 def _unit_lengths(grid: Grid, dim: str | None, factor: int) -> Iterator[int]:
@@ -159,7 +167,9 @@ def _apart(plan: Plan, units: _Tiles | _Groups, part_of: Array, shares: Array) -
         rows, territory = units.part(part_of == number)
         parts[number] = rows.without(_copies(taken, rows, grid))
         if number != order[-1]:
-            taken = Runs.merged([taken, Runs.of_boxes(*_touching(grid, *territory), grid.shape)])
+            taken = Runs.merged(
+                [taken, Runs.of_boxes(*_touching(grid, *territory), grid.numbering)]
+            )
     return [parts[number] for number in range(len(shares))]
 
 
@@ -170,18 +180,22 @@ def _copies(windows: Runs, rows: Runs, grid: Grid) -> Runs:
 
 def _touching(grid: Grid, lows: Array, highs: Array) -> Territory:
     """The boxes of the windows that overlap those in some boxes."""
-    first, last = grid.extent(lows, highs, list(grid.axes))
-    ranges = map(Axis.overlapping, grid.axes.values(), first.T, last.T)
-    lows, highs = map(np.column_stack, zip(*ranges, strict=True))
+    dims, parts = list(grid.axes), [(lows[:0], highs[:0])]
+    for _, *box in grid.numbering.solid(lows, highs):
+        first, last = grid.extent(box[0], box[1], dims)
+        parts.append(grid.touching(first, last, dims, first[:, 0]))
+    lows, highs = map(np.concatenate, zip(*parts, strict=True))
     return lows, highs
 
 
-def _as_boxes(windows: Runs, shape: Sequence[int]) -> Territory:
-    run, line = expand_ranges(windows.starts // shape[-1], ceil_div(windows.stops, shape[-1]))
-    starts = np.maximum(windows.starts[run], line * shape[-1])
-    stops = np.minimum(windows.stops[run], (line + 1) * shape[-1])
-    lows, highs = unflatten(starts, shape), unflatten(stops - 1, shape) + 1
-    for axis in reversed(range(len(shape) - 1)):
+def _as_boxes(windows: Runs, grid: Grid) -> Territory:
+    # Where samples differ, so do their lines, and each window starts as a box.
+    shape, length = grid.shape, 1 if grid.sizes else grid.shape[-1]
+    run, line = expand_ranges(windows.starts // length, ceil_div(windows.stops, length))
+    starts = np.maximum(windows.starts[run], line * length)
+    stops = np.minimum(windows.stops[run], (line + 1) * length)
+    lows, highs = grid.points(starts), grid.points(stops - 1) + 1
+    for axis in reversed(range(len(shape) - (length > 1))):
         # Boxes that follow each other along this axis, and are otherwise the same, become one.
         others = (
             np.delete(np.stack([lows, highs]), axis, 2).transpose(0, 2, 1).reshape(-1, len(lows))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,8 +13,9 @@ from headrace._arrays import Array
 from headrace._errors import HeadraceError
 from headrace._format.manifest import Coordinate, Variable
 from headrace._index.tree import Index
-from headrace._view.regions import Reading, plan_regions
-from headrace._view.transform import Map, Names, Transform, as_array, axes_of
+from headrace._reading.columns import sample_sizes
+from headrace._view.regions import Reading, plan_regions, read_all
+from headrace._view.transform import Line, Map, Names, Transform, as_array, axes_of
 
 _MOST_POSITIONS = 1 << 27
 
@@ -39,11 +41,15 @@ class Source(Protocol):
 
 
 class Stored:
-    def __init__(self, index: Index, variable: Variable) -> None:
-        self.index, self.variable = index, variable
+    def __init__(self, index: Index, variable: Variable, sample: int | None = None) -> None:
+        """With a `sample`, it has that one's sizes and labels, and is good for no other."""
+        self.index, self.variable, self._sample = index, variable, sample
         self.name, self.attrs, self.nodata = variable.name, variable.attrs, variable.nodata
         self.shape, self.dtype = index.manifest.shape(variable), np.dtype(variable.dtype)
         self.dims: Names = variable.dims
+        if sample is not None:
+            sizes = {dim: int(every[sample]) for dim, every in sample_sizes(index).items()}
+            self.shape = tuple(map(sizes.get, variable.dims, self.shape))
 
     def plan(self, transform: Transform, out: Array, reading: Reading) -> None:
         plan_regions(self.index, self.variable, transform, out, reading)
@@ -52,12 +58,25 @@ class Stored:
         def picker(found: Coordinate) -> Callable[[Array], Coordinate]:
             return lambda positions: replace(found, values=found.values[positions])
 
-        dims = self.variable.dims
-        return {dim: Labels(n, lambda at: Coordinate(None, at)) for n, dim in enumerate(dims)} | {
-            name: Labels(dims.index(found.dim), picker(found))
-            for name, found in self.index.manifest.coordinates.items()
-            if found.dim in dims
-        }
+        dims, manifest = self.variable.dims, self.index.manifest
+        labels = {dim: Labels(n, lambda at: Coordinate(None, at)) for n, dim in enumerate(dims)}
+        for name, found in manifest.coordinates.items():
+            if found.dim in dims:
+                labels[name] = Labels(dims.index(found.dim), picker(found))
+        for name, own in manifest.variables.items() if self._sample is not None else ():
+            if own.is_coordinate and len(own.dims) == 2 and own.dims[1] in dims:
+                labels[name] = Labels(dims.index(own.dims[1]), partial(self._own_labels, own))
+        return labels
+
+    def _own_labels(self, variable: Variable, positions: Array) -> Coordinate:
+        assert self._sample is not None
+        source, reading = Stored(self.index, variable, self._sample), Reading()
+        values = np.empty(source.shape[1], source.dtype)
+        if values.size:
+            row = Transform(values.shape, (self._sample, Line(0, range(len(values)))))
+            source.plan(row, values, reading)
+            read_all([reading])
+        return Coordinate(variable.dims[1], values[positions], variable.calendar, variable.attrs)
 
 
 class Window(NamedTuple):
