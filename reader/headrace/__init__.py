@@ -7,13 +7,16 @@ from headrace._errors import HeadraceError, HeadraceWarning
 
 if TYPE_CHECKING:
     from headrace._dataset import Dataset, open
+    from headrace._loader.geometry import Crop, Resize
     from headrace._selection import Selection, load_selection, mix
     from headrace._view import concatenate, set_cache_size, stack
 
 __all__ = [
+    "Crop",
     "Dataset",
     "HeadraceError",
     "HeadraceWarning",
+    "Resize",
     "Selection",
     "concatenate",
     "load_selection",
@@ -25,6 +28,7 @@ __all__ = [
 
 _MODULES = {
     "_dataset": ("Dataset", "open"),
+    "_loader.geometry": ("Crop", "Resize"),
     "_selection": ("Selection", "load_selection", "mix"),
     "_view": ("concatenate", "set_cache_size", "stack"),
 }

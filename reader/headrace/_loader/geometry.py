@@ -54,7 +54,9 @@ class _Step:
         object.__setattr__(self, "size", pair if is_pair else pair[0])
         if isinstance(self.interpolate, str):
             object.__setattr__(self, "interpolate", (self.interpolate,))
-        if self.dims is not None and (len(self.dims) != 2 or len(set(self.dims)) != 2):
+        if self.dims is not None and (
+            isinstance(self.dims, str) or not len(self.dims) == len(set(self.dims)) == 2
+        ):
             raise HeadraceError(f"dims names two dimensions, as in ('y', 'x'), not {self.dims!r}.")
 
 

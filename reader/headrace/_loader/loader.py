@@ -13,17 +13,18 @@ from typing import Any
 import numpy as np
 
 from headrace._errors import HeadraceError, HeadraceWarning
-from headrace._loader import ranks
-from headrace._loader.batches import Batch, BatchMaker
+from headrace._loader import dali, ranks
+from headrace._loader.batches import BatchMaker
 from headrace._loader.board import BOARD_SHAPE, METRICS, Board
+from headrace._loader.collate import Batch
 from headrace._loader.draw import Draw
 from headrace._loader.order import Order
 from headrace._loader.settings import Settings
+from headrace._loader.shaping import sample_bytes, undecoded_outputs
 from headrace._loader.state import Position, Resume
 from headrace._query.explain import why_empty
 from headrace._reading.buffers import BufferPool
 from headrace._reading.pipeline import Claim, Pipeline
-from headrace._reading.scan import window_bytes
 from headrace._storage.depth import DepthControl
 from headrace._storage.fetcher import Counters, Fetcher
 from headrace._units import whole_number
@@ -50,15 +51,20 @@ class _Pass:
         self._metrics[:] = self._before + own
 
 
+def _only_sample(batch: Batch) -> Batch:
+    return {
+        name: rows[0] if isinstance(rows, list) else rows[0, ...] for name, rows in batch.items()
+    }
+
+
 class Loader:
     """Batches of NumPy arrays. Iterate it once for each epoch."""
 
     def __init__(self, draw: Draw, settings: Settings) -> None:
         self._draw, self._settings = draw, settings
         self._board = Board(self._board_memory())
-        self._window_bytes = max(
-            window_bytes(plan.layout.grid, plan.fetched_variables) for plan in draw.plans
-        )
+        self._window_bytes = max(sample_bytes(plan, settings.shaping) for plan in draw.plans)
+        self._undecoded = undecoded_outputs(draw.plans[0], settings.shaping)
         self._parent_ranks: tuple[int, int] | None = None
         self._resume: Resume | None = None
         self._loads = 0
@@ -135,6 +141,12 @@ class Loader:
             self._loads = -1
         self._resume, board.epoch = resume, saved.epoch
 
+    def dali_inputs(self, *names: str) -> list[Any]:
+        """These outputs as nodes of the NVIDIA DALI pipeline that is being defined."""
+        if self._settings.batch_size is None:
+            raise HeadraceError("DALI takes batches, so give the loader the pipeline's batch_size.")
+        return dali.external_source(self, names)
+
     def __iter__(self) -> Iterator[Any]:
         self._check_enough_windows()
         if earlier := self._stream and self._stream():
@@ -178,7 +190,10 @@ class Loader:
             fetchers = [stack.enter_context(found) for found in self._fetchers(current)]
             idle = limits.results_ahead * (1 if settings.batch_size else limits.regions_per_result)
             marks_padding = start.arrangement.remainder == "pad"
-            maker = BatchMaker(self._draw, fetchers, self._buffers(idle), marks_padding)
+            buffers, purpose = self._buffers(idle), (settings.seed, start.epoch)
+            maker = BatchMaker(
+                self._draw, fetchers, buffers, marks_padding, settings.shaping, purpose
+            )
 
             def work(claim: Claim) -> list[tuple[Any, list[int]]]:
                 if settings.batch_size is not None:
@@ -188,10 +203,7 @@ class Loader:
                 singles = (
                     maker.batch([(group, one)]) for group, some in claim for one in some[:, None]
                 )
-                return [
-                    (self._convert({name: array[0, ...] for name, array in batch.items()}), places)
-                    for batch, places in singles
-                ]
+                return [(self._convert(_only_sample(batch)), places) for batch, places in singles]
 
             groups = map(maker.group, order.groups(start.rank, start.worker, start.cursor))
             pipeline = stack.enter_context(closing(Pipeline(fetchers, groups, work, limits)))

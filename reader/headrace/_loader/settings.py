@@ -11,6 +11,7 @@ from typing import Any, Literal, TypedDict
 from headrace._errors import HeadraceError, HeadraceWarning, suggest
 from headrace._loader.order import Arrangement
 from headrace._loader.ranks import ranks_on_this_machine
+from headrace._loader.shaping import SampleTransform, Shaping
 from headrace._reading.pipeline import Limits
 from headrace._reading.scan import MOST_THREADS
 from headrace._storage.cache import DiskCache
@@ -37,6 +38,9 @@ class Options(TypedDict, total=False):
     memory: int | str
     cache: str | os.PathLike[str] | None
     cache_size: int | str
+    sample_transform: SampleTransform | None
+    ragged: Literal["list", "pad"] | None
+    decode: bool
 
 
 _DEFAULTS: Options = {
@@ -48,6 +52,9 @@ _DEFAULTS: Options = {
     "memory": "1GiB",
     "cache": None,
     "cache_size": "20GiB",
+    "sample_transform": None,
+    "ragged": None,
+    "decode": True,
 }
 
 
@@ -62,6 +69,7 @@ class Settings:
     ranks: tuple[int, int] | None
     memory: int
     cache: DiskCache | None
+    shaping: Shaping
 
     @staticmethod
     def parse(
@@ -100,6 +108,7 @@ class Settings:
             ranks=_ranks(given["rank"], given["world_size"]),
             memory=parse_bytes(given["memory"], "memory"),
             cache=cache,
+            shaping=Shaping.parse(given["sample_transform"], given["ragged"], given["decode"]),
         )
 
     def arrangement(self, world_size: int, workers: int) -> Arrangement:

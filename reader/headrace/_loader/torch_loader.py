@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from headrace._arrays import Array
 from headrace._errors import HeadraceError
-from headrace._loader.batches import Batch
 from headrace._loader.board import BOARD_SHAPE
+from headrace._loader.collate import Batch
 from headrace._loader.draw import Draw
 from headrace._loader.loader import Loader
 from headrace._loader.settings import Settings
@@ -61,28 +61,44 @@ class TorchLoader(Loader, IterableDataset[Any]):
             return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
     def _convert(self, batch: Batch) -> Any:
-        # Text has no tensor type, and stays a NumPy array.
-        text = {name: array for name, array in batch.items() if array.dtype.kind == "U"}
-        host = {name: torch.from_numpy(array) for name, array in batch.items() if name not in text}
+        host = {name: _each(_as_tensor, value) for name, value in batch.items()}
         if self._device.type != "cuda":
-            return {**batch, **host}
+            return host
         if not hasattr(_this_thread, "stream"):
             _this_thread.stream = torch.cuda.Stream(self._device)
         with torch.cuda.device(self._device), torch.cuda.stream(_this_thread.stream):
-            moved = {name: t.to(self._device, non_blocking=True) for name, t in host.items()}
+            moved = self._for_device(host, lambda t: t.to(self._device, non_blocking=True))
             copied = torch.cuda.Event(blocking=True)
             copied.record()
         # `host` holds the pinned buffers until the copy has left them.
         copied.synchronize()
-        return {**batch, **moved}
+        return moved
 
     def _hand_over(self, batch: Any) -> Any:
-        if self._device.type == "cpu":
-            return batch
-        for name, value in batch.items():
-            if isinstance(value, torch.Tensor) and value.is_cuda:
-                # Or the side stream could reuse the memory while queued kernels still read it.
-                value.record_stream(torch.cuda.current_stream(self._device))
-            elif isinstance(value, torch.Tensor):
-                batch[name] = value.to(self._device)
-        return batch
+        return batch if self._device.type == "cpu" else self._for_device(batch, self._claim)
+
+    def _claim(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_cuda:
+            return tensor.to(self._device)
+        # Or the side stream could reuse the memory while queued kernels still read it.
+        tensor.record_stream(torch.cuda.current_stream(self._device))
+        return tensor
+
+    def _for_device(self, batch: Batch, function: Callable[[torch.Tensor], Any]) -> Batch:
+        def on_tensors(value: Any) -> Any:
+            return function(value) if isinstance(value, torch.Tensor) else value
+
+        # Decoders on the GPU also take their bytes from the host.
+        return {
+            name: value if name in self._undecoded else _each(on_tensors, value)
+            for name, value in batch.items()
+        }
+
+
+def _each(function: Callable[[Any], Any], value: Any) -> Any:
+    return list(map(function, value)) if isinstance(value, list) else function(value)
+
+
+def _as_tensor(array: Array) -> Any:
+    # Text has no tensor type, and stays a NumPy array.
+    return array if array.dtype.kind == "U" else torch.from_numpy(array)

@@ -1,0 +1,92 @@
+"""Samples whose shapes may differ, as one batch: listed, padded or stacked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from headrace._arrays import Array
+from headrace._errors import HeadraceError
+from headrace._reading.buffers import BufferPool
+
+Batch: TypeAlias = dict[str, Any]
+
+# What the loader says about a sample, and so a user's function cannot change.
+_OWN_KEYS = ("_origin", "_padded", "_source", "_seed")
+
+
+def pad(batch: Batch, name: str, arrays: Sequence[Array], mask_rank: int) -> None:
+    """Zeros follow each array. The mask has the first `mask_rank` of their axes."""
+    shape = np.max([array.shape for array in arrays], axis=0).tolist()
+    padded = batch[name] = np.zeros((len(arrays), *shape), arrays[0].dtype)
+    mask = batch[f"_mask_{name}"] = np.zeros((len(arrays), *shape[:mask_rank]), bool)
+    for row, array in enumerate(arrays):
+        box: Any = (row, *map(slice, array.shape))
+        padded[box] = array
+        mask[box[: 1 + mask_rank]] = True
+
+
+def transformed(function: Callable[[Any], Any], sample: dict[str, Any]) -> dict[str, Array]:
+    """What a user's function makes of a sample, as arrays that hold no larger ones alive."""
+    try:
+        result = function(sample)
+    except Exception as error:
+        error.add_note(f"In sample_transform, with the sample at {sample.get('_origin')}.")
+        raise
+    if not isinstance(result, Mapping):
+        raise HeadraceError(
+            f"sample_transform must return a dict of arrays, and returned {type(result).__name__}."
+        )
+    return {name: _array(name, value) for name, value in result.items() if name not in _OWN_KEYS}
+
+
+def collate(
+    batch: Batch, samples: Sequence[dict[str, Array]], ragged: str | None, buffers: BufferPool
+) -> Batch:
+    """The results of a user's function, with the loader's own keys from `batch`."""
+    made: Batch = {}
+    for sample in samples:
+        if sample.keys() != samples[0].keys():
+            raise HeadraceError(
+                f"sample_transform returned {list(samples[0])} for one sample and {list(sample)} "
+                "for another. Return the same keys for all."
+            )
+    for name in samples[0]:
+        arrays = [sample[name] for sample in samples]
+        shapes, dtype = {array.shape for array in arrays}, _common_type(name, arrays)
+        if ragged == "list" and shapes != {()}:
+            made[name] = arrays
+        elif ragged == "pad" and shapes != {()} and len(set(map(len, shapes))) == 1:
+            pad(made, name, [array.astype(dtype, copy=False) for array in arrays], arrays[0].ndim)
+        elif len(shapes) == 1:
+            made[name] = np.stack(arrays, out=buffers.empty((len(arrays), *shapes.pop()), dtype))
+        else:
+            raise HeadraceError(
+                f"sample_transform gave {name!r} the shapes {shapes.pop()} and {shapes.pop()}, "
+                "which do not fit in one array. Make them equal, or pass ragged='list'"
+                + ("." if ragged else " or ragged='pad'.")
+            )
+    return made | {name: batch[name] for name in _OWN_KEYS if name in batch}
+
+
+def _array(name: str, value: Any) -> Array:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise HeadraceError(f"sample_transform's {name!r} is not an array: {error}") from None
+    if array.dtype.kind not in "biufcU":
+        raise HeadraceError(
+            f"sample_transform gave {name!r} as {type(value).__name__} of {array.dtype}. "
+            "Return numbers, text or arrays of them."
+        )
+    # Always a copy: the function may return a view of a whole sample, or reuse its own buffer.
+    return np.array(array, order="C")
+
+
+def _common_type(name: str, arrays: Sequence[Array]) -> np.dtype[Any]:
+    dtypes = {array.dtype for array in arrays}
+    if len({dtype.kind == "U" for dtype in dtypes}) > 1:
+        raise HeadraceError(f"sample_transform gave {name!r} as text for only some samples.")
+    return np.result_type(*dtypes)
