@@ -71,6 +71,20 @@ def test_passing_faults_change_nothing(noise, server, url):
     assert (metrics["batches"], metrics["windows"]) == (100, 400)
 
 
+@pytest.mark.parametrize("fault", [None, *FAULTS])
+def test_scattered_blocks_that_are_fetched_together_survive_faults(noise, server, fault):
+    view = headrace.open(f"{server.url}/ds")["v"]
+    view[1].read()
+    failing = itertools.cycle([fault, None, None])
+    server.fault = lambda path, start, tries: next(failing) if tries == 1 else None
+    server.requests.clear()
+
+    np.testing.assert_array_equal(view[:120:3].read(), noise[1][:120:3])
+    assert len(set(server.requests)) == 40
+    assert fault or len(server.requests) < 45
+    np.testing.assert_array_equal(view[:130].read(), noise[1][:130])
+
+
 def test_a_flipped_bit_in_the_index_is_fetched_again(noise, server):
     server.fault = lambda path, start, tries: (
         "flip" if "00000.parquet" in path and tries == 1 else None

@@ -24,6 +24,7 @@ from headrace._storage.read import Read
 from headrace._units import MIB
 
 _LARGEST_REQUEST = 4 * MIB
+_LARGEST_BUNDLE = 2 * MIB
 _LOCKS = 251
 _OWN = (None, "")
 
@@ -169,17 +170,39 @@ def _requests(found: Overlaps) -> tuple[list[Request], Array, Array]:
     runs, starts = merge_ranges(objects, rows["offset"], rows["bytes"]), rows["start"]
     numbers = objects.tolist()
     addresses = _addresses(found.lookup.index, set(numbers))
+    fetcher, sizes = found.lookup.fetcher, [run.stop - run.start for run in runs]
+    ranges = np.repeat(np.arange(len(runs)), sizes).tolist()
+    if fetcher.bundles:
+        most = {number: fetcher.ranges_at_once(store) for number, (store, _) in addresses.items()}
+        runs = _bundled(runs, numbers, offsets(rows["bytes"]).tolist(), most)
     requests = []
     for run in runs:
         places, lengths, checksums = (column[run] for column in columns)
         name_part = partial(_name_block, found.variable, starts[run])
         store, key = addresses[numbers[run.start]]
-        read = Read(key, places, lengths, checksums, name_part, store=store)
-        requests.append(Request(found.lookup.fetcher, read))
-    sizes = np.array([run.stop - run.start for run in runs], np.int64)
+        several = ranges[run] if ranges[run.start] != ranges[run.stop - 1] else None
+        read = Read(key, places, lengths, checksums, name_part, store=store, ranges=several)
+        requests.append(Request(fetcher, read))
+    counts = np.array([run.stop - run.start for run in runs], np.int64)
     request_of, part_of = np.full(len(nodes), -1), np.zeros(len(nodes), np.int64)
-    request_of[stored], part_of[stored] = expand_ranges(np.zeros_like(sizes), sizes)
+    request_of[stored], part_of[stored] = expand_ranges(np.zeros_like(counts), counts)
     return requests, request_of, part_of
+
+
+def _bundled(
+    runs: list[slice], objects: list[int], before: list[int], most: dict[int, int]
+) -> list[slice]:
+    """Join the small ranges of each object, up to `most` of them."""
+    bundles, count = list[slice](), 0
+    for run in runs:
+        first, here = bundles[-1].start if bundles else -1, objects[run.start]
+        fits = count < most[here] and before[run.stop] - before[first] <= _LARGEST_BUNDLE
+        if bundles and objects[first] == here and fits:
+            bundles[-1], count = slice(first, run.stop), count + 1
+        else:
+            bundles.append(run)
+            count = 1
+    return bundles
 
 
 def _cuts(found: Overlaps) -> dict[int, list[tuple[int, Array]]]:

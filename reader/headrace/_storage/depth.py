@@ -13,6 +13,7 @@ MOST_DEPTH = 512
 
 _LEAST_PATIENCE_SECONDS = 0.1
 _PATIENCE_WITHOUT_SAMPLES = 0.5
+_NEAR_SECONDS = 0.05
 
 
 class DepthControl:
@@ -54,6 +55,11 @@ class DepthControl:
     def throttled(self, now: float) -> None:
         self._throttled += 1
         self._end_round_if_due(now)
+
+    @property
+    def is_near(self) -> bool:
+        """Whether replies can come so soon that the CPU is the limit, not the delay."""
+        return min(list(self._best_seconds.values()), default=math.inf) < _NEAR_SECONDS
 
     def patience(self) -> float:
         """Seconds after which a request counts as a straggler."""

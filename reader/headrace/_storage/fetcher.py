@@ -10,7 +10,7 @@ import random
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -24,8 +24,16 @@ from headrace._storage import process
 from headrace._storage.cache import DiskCache
 from headrace._storage.depth import DepthControl
 from headrace._storage.location import Location
-from headrace._storage.read import Read
-from headrace._storage.transport import Failure, Fault, classify, transport_for
+from headrace._storage.read import Read, Span
+from headrace._storage.transport import (
+    RANGES_AT_ONCE,
+    Bundling,
+    Failure,
+    Fault,
+    Transport,
+    classify,
+    transport_for,
+)
 
 _TRIES = {
     Failure.PASSING: 14,
@@ -79,23 +87,24 @@ class _Job:
         self.buffers: list[Any] = [None] * len(read.offsets)
         self.running: dict[asyncio.Future[Any], float] = {}
         self.failures: dict[Failure, int] = {}
-        self.wanted: list[int] = []
-        self.start = self.stop = 0
+        # The parts that the disk cache lacks, and the requests of the latest attempt.
+        self.wanted: Sequence[int] = range(len(read.offsets))
+        self.spans: list[Span] = []
+        # Its share of the depth.
+        self.weight = 1 if read.ranges is None else len(set(read.ranges))
 
-    def narrow(self) -> None:
-        """Ask only for the span of the parts that are still absent."""
-        self.wanted = [number for number, buffer in enumerate(self.buffers) if buffer is None]
-        if self.wanted:
-            first, last = self.wanted[0], self.wanted[-1]
-            self.start = self.read.offsets[first]
-            self.stop = self.read.offsets[last] + self.read.lengths[last]
+    def absent(self) -> list[int]:
+        return [number for number, buffer in enumerate(self.buffers) if buffer is None]
 
 
 class Fetcher:
     """Starts reads in the order given; they finish in any order.
 
-    Everything but `submit`, `fetch` and `close` runs on the process's event loop.
+    Everything but its public methods runs on the process's event loop.
     """
+
+    # Whether scattered blocks may share a `Read`, which then comes only as a whole.
+    bundles = False
 
     def __init__(
         self,
@@ -112,6 +121,7 @@ class Fetcher:
         self._control = control or DepthControl(time.monotonic())
         self._waiting: deque[_Job] = deque()
         self._active: set[_Job] = set()
+        self._weight = 0
         self._watch: asyncio.TimerHandle | None = None
         self._closed = False
         self._pid = os.getpid()
@@ -122,6 +132,17 @@ class Fetcher:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def ranges_at_once(self, store: Location | None) -> int:
+        """How many ranges a `Read` should hold. Far away, one straggler would delay them all."""
+        is_cheap = self._control.is_near and isinstance(self._transport(store), Bundling)
+        return RANGES_AT_ONCE if is_cheap else 1
+
+    def _transport(self, store: Location | None) -> Transport:
+        place = store or self._location
+        if (transport := self._transports.get(place.url)) is None:
+            transport = self._transports[place.url] = transport_for(place)
+        return transport
 
     def submit(self, reads: Iterable[Read], *, urgent: bool = False) -> list[Future[Any]]:
         jobs = [_Job(read, self._location) for read in reads]
@@ -144,6 +165,7 @@ class Fetcher:
             self._stop_attempts(job)
             job.result.cancel()
         self._active.clear()
+        self._weight = 0
         self._waiting.clear()
 
     def _enqueue(self, jobs: list[_Job], urgent: bool) -> None:
@@ -157,9 +179,10 @@ class Fetcher:
         if self._closed:
             self._abandon()
         self.counters.depth = self._control.depth
-        while self._waiting and len(self._active) < self._control.depth:
+        while self._waiting and self._weight < self._control.depth:
             job = self._waiting.popleft()
             self._active.add(job)
+            self._weight += job.weight
             if self._cache is None:
                 self._launch(job)
             else:
@@ -191,7 +214,7 @@ class Fetcher:
     def _look_in_cache(self, job: _Job) -> None:
         assert self._cache is not None
         job.buffers = [self._cache.get(job.read.cache_name(n)) for n in range(len(job.buffers))]
-        job.narrow()
+        job.wanted = job.absent()
 
     def _after_cache(self, job: _Job, _: None) -> None:
         self.counters.cache_hits += len(job.buffers) - len(job.wanted)
@@ -203,19 +226,26 @@ class Fetcher:
     def _launch(self, job: _Job) -> None:
         if job not in self._active:
             return
-        job.narrow()
-        self.counters.requests += 1
+        # One at a time after a failure, which would otherwise keep failing the others.
+        spans = job.spans = job.read.spans(job.absent())[: 1 if job.failures else None]
+        if not spans:
+            return
+        self.counters.requests += len(spans)
         try:
-            if (transport := self._transports.get(job.place.url)) is None:
-                transport = self._transports[job.place.url] = transport_for(job.place)
-            attempt = asyncio.ensure_future(transport.get(job.read.key, job.start, job.stop))
+            transport: Any = self._transport(job.read.store)
+            starts, stops, _ = zip(*spans, strict=True)
+            attempt = asyncio.ensure_future(
+                transport.get_several(job.read.key, starts, stops)
+                if len(spans) > 1
+                else transport.get(job.read.key, starts[0], stops[0])
+            )
         except Exception as error:
             self._failed(job, Failure.REFUSED, job.place.describe(error))
             return
         job.running[attempt] = time.monotonic()
-        attempt.add_done_callback(partial(self._answered, job))
+        attempt.add_done_callback(partial(self._answered, job, spans))
 
-    def _answered(self, job: _Job, attempt: asyncio.Future[Any]) -> None:
+    def _answered(self, job: _Job, spans: list[Span], attempt: asyncio.Future[Any]) -> None:
         began = job.running.pop(attempt, None)
         error = asyncio.CancelledError() if attempt.cancelled() else attempt.exception()
         if began is None:
@@ -224,26 +254,30 @@ class Fetcher:
             advice = error.advice if isinstance(error, Fault) else None
             self._failed(job, classify(error), job.place.describe(error), advice)
             return
-        # Slices of an array, unlike those of a memoryview, give the garbage collector no work.
-        data = np.frombuffer(attempt.result(), np.uint8)
-        self.counters.bytes += len(data)
-        if len(data) != job.stop - job.start:
-            failure = Failure.NO_RANGES if len(data) > job.stop - job.start else Failure.DAMAGED
-            self._failed(job, failure, f"{len(data)} bytes came back")
-            return
-        now = time.monotonic()
-        self._control.succeeded(len(data), now - began, now)
+        replies = attempt.result() if len(spans) > 1 else [attempt.result()]
+        read, now, damaged = job.read, time.monotonic(), None
+        for (start, stop, parts), reply in zip(spans, replies, strict=True):
+            # Slices of an array, unlike those of a memoryview, give the garbage collector no work.
+            data = np.frombuffer(reply, np.uint8)
+            self.counters.bytes += len(data)
+            if len(data) != stop - start:
+                failure = Failure.NO_RANGES if len(data) > stop - start else Failure.DAMAGED
+                self._failed(job, failure, f"{len(data)} bytes came back")
+                return
+            self._control.succeeded(len(data), now - began, now)
+            for number in parts:
+                at = read.offsets[number] - start
+                part = data[at : at + read.lengths[number]]
+                if read.checksums is None or checksum(part) == read.checksums[number]:
+                    job.buffers[number] = part
+                else:
+                    damaged = read.name_part(number) if read.name_part else f"part {number}"
         self._stop_attempts(job)
-        read, damaged = job.read, None
-        for number in job.wanted:
-            at = read.offsets[number] - job.start
-            part = data[at : at + read.lengths[number]]
-            if read.checksums is None or checksum(part) == read.checksums[number]:
-                job.buffers[number] = part
-            else:
-                damaged = read.name_part(number) if read.name_part else f"part {number}"
         if damaged:
             self._failed(job, Failure.DAMAGED, f"wrong checksum of {damaged}")
+        elif job.failures and job.absent():
+            job.failures = dict.fromkeys(job.failures, 0)
+            self._launch(job)
         else:
             self._complete(job)
 
@@ -261,7 +295,7 @@ class Fetcher:
         return result
 
     def _finish(self, job: _Job, result: Any) -> None:
-        self._active.remove(job)
+        self._retire(job)
         job.result.set_result(result)
         self._advance()
 
@@ -282,17 +316,20 @@ class Fetcher:
             self._loop.call_later(pause, self._launch, job)
 
     def _give_up(self, job: _Job, reason: str) -> None:
-        self._stop_attempts(job)
-        self._active.remove(job)
-        read = job.read
-        holding = f" ({read.name_part(job.wanted[0])})" if read.name_part and job.wanted else ""
+        self._retire(job)
+        read, (start, stop, parts) = job.read, (job.spans or job.read.spans(job.absent()))[0]
+        holding = f" ({read.name_part(parts[0])})" if read.name_part else ""
         job.result.set_exception(
             StorageError(
-                f"Cannot read bytes {job.start}-{job.stop} of {job.place / read.key}"
-                f"{holding}: {reason}"
+                f"Cannot read bytes {start}-{stop} of {job.place / read.key}{holding}: {reason}"
             )
         )
         self._loop.call_soon(self._advance)
+
+    def _retire(self, job: _Job) -> None:
+        self._stop_attempts(job)
+        self._active.remove(job)
+        self._weight -= job.weight
 
     def _stop_attempts(self, job: _Job) -> None:
         for attempt in job.running:
@@ -308,7 +345,7 @@ class Fetcher:
             if not 0 < len(job.running) < 3 or job.place.protocol == "file":
                 continue
             overdue = (now - max(job.running.values())) / patience
-            size = job.stop - job.start
+            size = sum(span.stop - span.start for span in job.spans)
             allowance = _REPEAT_SHARE * (counters.bytes + _HEAD_START_BYTES)
             affordable = counters.repeated_bytes + size <= allowance
             stalled = overdue > _STALLED and (
@@ -316,7 +353,7 @@ class Fetcher:
             )
             if stalled or (overdue > 1 and affordable):
                 doubled += 1
-                counters.repeats += 1
+                counters.repeats += len(job.spans)
                 counters.repeated_bytes += size
                 self._launch(job)
         self._advance()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -12,9 +13,17 @@ from headrace._arrays import Array
 from headrace._storage.location import Location
 
 
+class Span(NamedTuple):
+    """One range request, and the parts that are wanted of it."""
+
+    start: int
+    stop: int
+    parts: list[int]
+
+
 @dataclass(frozen=True)
 class Read:
-    """Parts of one object, by rising offset, that one range request brings.
+    """Parts of one object, by rising offset, that one range request brings, or a few do.
 
     Its result is an array of bytes for each part, or what `parse` makes of those. `parse` is how
     parts with no checksums are verified: if it raises, they count as damaged and are fetched again.
@@ -28,6 +37,16 @@ class Read:
     parse: Callable[[list[Array]], Any] | None = None
     # What `key` is relative to, if the object is a source in place or a pack in a keyspace.
     store: Location | None = None
+    # The number of each part's request, if there are several.
+    ranges: Sequence[int] | None = None
+
+    def spans(self, parts: list[int]) -> list[Span]:
+        """The requests that bring some of the parts."""
+        runs = [parts] if parts else []
+        if self.ranges is not None:
+            runs = [list(run) for _, run in groupby(parts, self.ranges.__getitem__)]
+        offsets, lengths = self.offsets, self.lengths
+        return [Span(offsets[run[0]], offsets[run[-1]] + lengths[run[-1]], run) for run in runs]
 
     def cache_name(self, part: int) -> str:
         if self.checksums is not None:

@@ -6,9 +6,10 @@ import asyncio
 import enum
 import os
 import re
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from datetime import timedelta
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Protocol, runtime_checkable
 from urllib.parse import quote, urlsplit
 
 from headrace._errors import HeadraceError
@@ -21,6 +22,8 @@ _IDLE_LIMIT = timedelta(seconds=10)
 _FSSPEC_LIMIT_SECONDS = 300
 _STATUS = re.compile(r"(?:status code:?|status:) (\d{3})\b", re.IGNORECASE)
 _MOST_CLIENTS = 16
+# obstore has no more than this many of one call's ranges in flight.
+RANGES_AT_ONCE = 10
 
 
 class Failure(enum.Enum):
@@ -49,12 +52,25 @@ class Transport(Protocol):
         """The bytes, as any buffer. Called on the event loop; retrying is the caller's job."""
 
 
+@runtime_checkable
+class Bundling(Protocol):
+    """A transport for which several ranges cost the interpreter about as much as one."""
+
+    def get_several(self, key: str, starts: Sequence[int], stops: Sequence[int]) -> Awaitable[Any]:
+        """A buffer for each range. If one fails, all do."""
+
+
 class _LocalFiles:
     def __init__(self, location: Location) -> None:
         self._folder = location.url
 
     def get(self, key: str, start: int, stop: int) -> Awaitable[Any]:
         return asyncio.get_running_loop().run_in_executor(None, self._read, key, start, stop)
+
+    def get_several(self, key: str, starts: Sequence[int], stops: Sequence[int]) -> Awaitable[Any]:
+        return asyncio.get_running_loop().run_in_executor(
+            None, list, map(partial(self._read, key), starts, stops)
+        )
 
     def _read(self, key: str, start: int, stop: int) -> bytes:
         with open(os.path.join(self._folder, key), "rb") as file:
@@ -88,6 +104,9 @@ class _Obstore:
 
     def get(self, key: str, start: int, stop: int) -> Awaitable[Any]:
         return self._store.get_range_async(key, start=start, end=stop)
+
+    def get_several(self, key: str, starts: Sequence[int], stops: Sequence[int]) -> Awaitable[Any]:
+        return self._store.get_ranges_async(key, starts=starts, ends=stops, coalesce=0)
 
 
 class _Fsspec:

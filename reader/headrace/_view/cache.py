@@ -71,6 +71,8 @@ def set_cache_size(size: int | str) -> None:
 
 
 class CachingFetcher(Fetcher):
+    bundles = True
+
     def __init__(self, index: Index, largest_region: int) -> None:
         """Large regions use the cache and add nothing to it, or they would push all else out."""
         fresh = next(_numbers), DepthControl(time.monotonic())
@@ -101,7 +103,8 @@ class CachingFetcher(Fetcher):
 
     def _keep(self, read: Read, fetched: Future[Any]) -> None:
         if not fetched.cancelled() and fetched.exception() is None:
-            size = read.offsets[-1] + read.lengths[-1] - read.offsets[0]
+            spans = read.spans(list(range(len(read.offsets))))
+            size = sum(span.stop - span.start for span in spans)
             _cache.put(self._names(read), fetched.result(), size)
 
 
@@ -131,6 +134,7 @@ def _absent(read: Read, found: list[Array | None]) -> Read | None:
         offsets=offsets,
         lengths=lengths,
         checksums=checksums,
+        ranges=read.ranges and [read.ranges[n] for n in parts],
         name_part=(lambda part: name(parts[part])) if name else None,
     )
 
