@@ -31,7 +31,7 @@ def wanted_by(variables: Any, nodata: Any, dims: Any, units: Any, in_place: bool
     return Wanted(
         list(dict.fromkeys(name.strip("/") for name in names)) or None,
         markers,
-        {name: _names(found) for name, found in _by_variable(dims).items()},
+        {name: names_in(found, "dims") for name, found in _by_variable(dims).items()},
         {name: str(text) for name, text in (units or {}).items()},
         in_place,
     )
@@ -54,13 +54,22 @@ def arrangement_by(
     return Arrangement(along, None if pattern is None else Pattern.parse(pattern), offsets, overlap)
 
 
-def _by_variable(given: Any) -> dict[str, Any]:
-    return dict(given) if isinstance(given, Mapping) else {} if given is None else {EVERY: given}
+def forms_by(pictures: Any) -> dict[str, Any]:
+    forms = _by_variable(pictures)
+    for form in forms.values():
+        if form not in ("rgb", "values"):
+            raise HeadraceError(f"`pictures` is 'rgb' or 'values', not {form!r}.")
+    return forms
 
 
-def _names(given: Any) -> tuple[str, ...]:
+def names_in(given: Any, option: str) -> tuple[str, ...]:
+    """From a list, or from text with commas."""
     names = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
     is_text = isinstance(names, Sequence) and all(name and isinstance(name, str) for name in names)
     if not is_text or len(set(names)) < len(names):
-        raise HeadraceError(f"`dims` takes distinct names, such as z,y,x; got {given!r}.")
+        raise HeadraceError(f"`{option}` takes distinct names, with commas; got {given!r}.")
     return tuple(names)
+
+
+def _by_variable(given: Any) -> dict[str, Any]:
+    return dict(given) if isinstance(given, Mapping) else {} if given is None else {EVERY: given}

@@ -51,6 +51,28 @@ def ingest(
     in_place: Annotated[
         bool, typer.Option("--in-place", help="Write only statistics and byte ranges.")
     ] = False,
+    samples: Annotated[
+        bool,
+        typer.Option(
+            "--samples", help="Make a collection, from pictures, arrays, tars or a manifest."
+        ),
+    ] = False,
+    group_by: Annotated[
+        str | None,
+        typer.Option(metavar="FIELD,...", help="Files that agree in these are one sample."),
+    ] = None,
+    order_by: Annotated[
+        str | None, typer.Option(metavar="COLUMN,...", help="Store samples in this order.")
+    ] = None,
+    pictures: Annotated[
+        list[str] | None, _several("[NAME=]rgb|values", "Colours, or a picture's own numbers")
+    ] = None,
+    blocks: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL", help="Store blocks in Cassandra or ScyllaDB: cassandra://host/keyspace."
+        ),
+    ] = None,
     block: Annotated[
         str | None, typer.Option(metavar="DIM=N,...", help="The block's lengths.")
     ] = None,
@@ -107,12 +129,19 @@ def ingest(
     """Copy array files into a dataset, or index them in place. Run it again to add more.
 
     Example: headrace ingest 'era5/*.nc' s3://bucket/era5 --var t2m --block time=4,lat=128,lon=128
+
+    Example: headrace ingest photos s3://bucket/photos --samples --order-by label
     """
     flags = {
         "sources": paths and paths[:-1],
         "dataset": paths and paths[-1],
         "variables": var,
         "in_place": in_place,
+        "samples": samples,
+        "group_by": group_by,
+        "order_by": order_by,
+        "pictures": _by_name(pictures, "=", "--pictures"),
+        "blocks": blocks,
         "block": lengths(block, "--block"),
         "along": along,
         "pattern": pattern,
@@ -178,10 +207,20 @@ def _report(result: IngestResult, dry_run: bool) -> list[str]:
     title = "Dry run, nothing written" if dry_run else f"Version {result.version}"
     lines = [f"{title}: {counts}, joined along {result.along!r}", f"  sizes {_pairs(result.sizes)}"]
     for name, shape in result.blocks.items():
-        lines.append(f"  {name!r} in blocks of {_pairs(shape)}")
+        lines.append(f"  {name!r} {f'in blocks of {_pairs(shape)}' if shape else 'as pictures'}")
         if plan := result.plan.get(name):
-            sizes = ", ".join(f"{what}: {plan[what]:,}" for what in ("files", "blocks", "tasks"))
-            lines[-1] += f"; {format_bytes(plan['bytes'])} of values ({sizes})"
+            counted = [what for what in ("files", "blocks", "tasks") if what in plan]
+            sizes = ", ".join(f"{what}: {plan[what]:,}" for what in counted)
+            size, of = (
+                (plan["bytes"], "of values")
+                if "bytes" in plan
+                else (plan["stored_bytes"], "stored")
+            )
+            lines[-1] += f"; {format_bytes(size)} {of} ({sizes})"
+    if result.columns:
+        lines.append(
+            f"  columns {', '.join(f'{n} ({kind})' for n, kind in result.columns.items())}"
+        )
     lines += [f"  failed: {result.left_out[file]}" for file in result.failed]
     failed = set(result.failed)
     others = [item for item in result.left_out.items() if item[0] not in failed]
@@ -191,7 +230,7 @@ def _report(result: IngestResult, dry_run: bool) -> list[str]:
     if result.allow:
         more = ", ..." * (len(result.allow) > _SHOWN_LEFT_OUT)
         shown = ", ".join(map(repr, result.allow[:_SHOWN_LEFT_OUT]))
-        lines.append(f"  values stay in their files: open it with allow=[{shown}{more}]")
+        lines.append(f"  values are outside the dataset: open it with allow=[{shown}{more}]")
     return lines
 
 

@@ -20,12 +20,9 @@ from headrace_indexing._editing.splicing import Piece, Splicer, trees_of
 from headrace_indexing._engines import Engine, Work
 from headrace_indexing._writing.commit import Change, ConflictError, Job
 from headrace_indexing._writing.packs import run_task
-from headrace_indexing._writing.records import sources_taken
+from headrace_indexing._writing.records import sources_taken, summary_of
 
 __all__ = ["Arrival", "Piece", "add_steps", "existing", "not_yet_taken"]
-
-# A log entry lists this many. `diff` has them all.
-_SOURCES_IN_LOG = 100
 
 
 class _Identified(Protocol):
@@ -151,8 +148,8 @@ def add_steps(
         manifest, trees = splicer.splice(base, manifest, parts)
         static = [staged[None, name].row for name in now.static_variables]
         records = now.records(job.id)
-        summary = {"sources": list(records)[:_SOURCES_IN_LOG], "source_count": len(records)}
-        return Change(manifest, pa.concat_tables([trees, *static]), records, summary=summary)
+        rows = pa.concat_tables([trees, *static])
+        return Change(manifest, rows, records, summary=summary_of(records))
 
     version = job.commit(change_of, workers)
     return manifest, version

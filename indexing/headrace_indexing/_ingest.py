@@ -14,7 +14,7 @@ from headrace._errors import HeadraceError, SourceError
 from headrace._format.manifest import Manifest
 from headrace._index.tree import Index
 from headrace._storage.location import Location, Prefixes, by_protocol, protocol_of
-from headrace_indexing._arguments import arrangement_by, lengths_of, wanted_by
+from headrace_indexing._arguments import arrangement_by, forms_by, lengths_of, names_in, wanted_by
 from headrace_indexing._engines import Engine, make_engine
 from headrace_indexing._growing import Arrival, Piece, add_steps, existing, not_yet_taken
 from headrace_indexing._headers import Headers, in_batches, read_headers
@@ -22,10 +22,16 @@ from headrace_indexing._planning.assembly import Arrangement, Assembly, assemble
 from headrace_indexing._planning.detail import Detail
 from headrace_indexing._planning.manifests import next_manifest
 from headrace_indexing._planning.tasks import Target, Task, plan_tasks
+from headrace_indexing._samples.adding import Outcome
+from headrace_indexing._samples.finding import Search
+from headrace_indexing._samples.ingesting import Request, Sources, add_samples
+from headrace_indexing._samples.model import Form, Rules
+from headrace_indexing._samples.schema import Storing, is_picture
 from headrace_indexing._sources.digest import digest_of
 from headrace_indexing._sources.files import SourceFile
 from headrace_indexing._sources.naming import files_of, given_sources
 from headrace_indexing._writing.commit import Job
+from headrace_indexing._writing.homes import with_home
 
 
 @dataclass(frozen=True)
@@ -37,16 +43,19 @@ class IngestResult:
     # With `skip_bad`, the files that could not be read. `left_out` has the reasons.
     failed: list[str]
     along: str
-    # Each variable's block, by dimension.
+    # Each variable's block, by dimension. It is empty for pictures, which are not cut.
     blocks: dict[str, dict[str, int]]
     # Arrays and files that were not taken, and why.
     left_out: dict[str, str] = field(default_factory=dict)
     # Of the dataset afterwards.
     sizes: dict[str, int] = field(default_factory=dict)
     # For each variable that the job writes: its "files", "tasks", "blocks" and "bytes" of values.
+    # In a collection: its "tasks", "blocks" and "stored_bytes".
     plan: dict[str, dict[str, int]] = field(default_factory=dict)
-    # What a reader must allow, if the dataset has files in place.
+    # What a reader must allow, if the dataset has files in place or blocks in a keyspace.
     allow: list[str] = field(default_factory=list)
+    # Of a collection: the kind of each column.
+    columns: dict[str, str] = field(default_factory=dict)
 
 
 def ingest(
@@ -74,15 +83,26 @@ def ingest(
     branch: str | None = None,
     single_writer: bool = False,
     allow: Prefixes = None,
+    blocks: str | None = None,
+    samples: bool = False,
+    group_by: str | Sequence[str] | None = None,
+    order_by: str | Sequence[str] | None = None,
+    pictures: Form | Mapping[str, Form] | None = None,
 ) -> IngestResult:
     """Copy sources into a dataset, or index them in place, as its first version or its next.
 
     `sources` are paths, folders, globs, URLs, xarray Datasets or arrays. "NAME=SOURCE" or a
     mapping names their variables. Files that the dataset has taken are skipped.
     `docs/ingest.md` and `docs/sources.md` have the rules.
+
+    With `samples`, it makes or extends a collection. `sources` are then folders of pictures or
+    arrays, WebDataset archives, manifests, an iterable of dicts, or a DataFrame.
     """
-    given = list(given_sources(sources))
-    if not given:
+    for_samples = {"group_by": group_by, "order_by": order_by, "pictures": pictures}
+    _check_kind(samples, for_samples, {"along": along, "offset": offset})
+    origin = Sources.of(sources) if samples else Sources(list(given_sources(sources)))
+    given = origin.paths
+    if not given and not samples:
         raise HeadraceError("There are no sources to ingest.")
     wanted = wanted_by(variables, nodata, dims, units, in_place)
     writer = _Writer(
@@ -96,18 +116,8 @@ def ingest(
     urls = [source.url for source in given if source.array is None]
     remote = [found for found in map(protocol_of, [dataset, *urls]) if found != "file"]
     options = by_protocol(storage_options, remote[0] if remote else "file")
-    target = Location.parse(dataset, options).allowing(allow)
-
-    base, passed_over = existing(target, branch), list[str]()
-    found = files_of(given, options, target, passed_over)
-    files, skipped = _still_to_take(found, base, None if pattern else wanted.variables, replace)
-    headers = Headers()
-    if base is not None:
-        known = {name: base.manifest.variables[name].dims for name in base.manifest.data_variables}
-        wanted = dataclasses.replace(wanted, known_dims=known)
-        manifest, version = base.manifest, base.snapshot.version
-        if along not in (None, manifest.along):
-            raise HeadraceError(f"The dataset grows along {manifest.along!r}, not {along!r}.")
+    target = with_home(Location.parse(dataset, options).allowing(allow), blocks)
+    engine = engine if origin.frame is None else "spark"
     logged = {
         "variables": wanted.variables,
         "block": writer.block,
@@ -125,18 +135,44 @@ def ingest(
         "no_histograms": not histograms,
         "skip_bad": skip_bad,
         "replace": replace,
+        "blocks": target.home,
+        "samples": samples,
+        **for_samples,
     }
+    logged = {name: value for name, value in logged.items() if value}
+    if samples:
+        keys, names = names_in(group_by or (), "group_by"), wanted.variables or ()
+        request = Request(
+            Search(options, target, writer.arrangement.pattern, keys, names),
+            Rules(wanted, forms_by(pictures), tuple(writer.detail.classes), overlap, skip_bad),
+            Storing(writer.block, writer.detail),
+            names_in(order_by or (), "order_by"),
+            engine,
+            branch,
+            single_writer,
+            replace,
+            dry_run,
+            logged,
+        )
+        return _of_samples(*add_samples(origin, request), target)
+
+    base, passed_over = existing(target, branch), list[str]()
+    if base is not None and base.manifest.is_collection:
+        raise HeadraceError(f"{target} is a collection. Pass --samples to add samples to it.")
+    found = files_of(given, options, target, passed_over)
+    files, skipped = _still_to_take(found, base, None if pattern else wanted.variables, replace)
+    headers = Headers()
+    if base is not None:
+        known = {name: base.manifest.variables[name].dims for name in base.manifest.data_variables}
+        wanted = dataclasses.replace(wanted, known_dims=known)
+        manifest, version = base.manifest, base.snapshot.version
+        if along not in (None, manifest.along):
+            raise HeadraceError(f"The dataset grows along {manifest.along!r}, not {along!r}.")
     places = [target, *(Location.parse(source.url, options) for source in given)]
     failed: dict[str, str] = {}
     while files := [file for file in files if str(file) not in failed]:
-        job = Job(
-            target,
-            base,
-            "ingest",
-            {name: value for name, value in logged.items() if value},
-            resumes=str(files[0]),
-            single_writer=single_writer,
-        )
+        resumes = str(files[0])
+        job = Job(target, base, "ingest", logged, resumes=resumes, single_writer=single_writer)
         try:
             # The engine closes first, so that no task writes while the job cleans up.
             with job, closing(make_engine(engine, target, places)) as workers:
@@ -164,7 +200,43 @@ def ingest(
         left_out,
         dict(manifest.sizes),
         writer.plan if headers.layouts else {},
-        sorted(set(manifest.stores.values())),
+        _to_allow(manifest, target),
+    )
+
+
+def _check_kind(
+    samples: bool, for_samples: Mapping[str, Any], for_grids: Mapping[str, Any]
+) -> None:
+    for name, value in (for_grids if samples else for_samples).items():
+        if value and samples:
+            raise HeadraceError(f"`{name}` is for grids. A collection grows along 'sample'.")
+        if value:
+            raise HeadraceError(f"`{name}` is for collections. Pass --samples too.")
+
+
+def _to_allow(manifest: Manifest, target: Location) -> list[str]:
+    return sorted({*manifest.stores.values(), *filter(None, [target.home])})
+
+
+def _of_samples(outcome: Outcome, skipped: list[str], target: Location) -> IngestResult:
+    manifest = outcome.manifest
+    variables = [manifest.variables[name] for name in manifest.data_variables]
+    blocks = {
+        found.name: {} if is_picture(found) else dict(zip(found.dims, found.block, strict=True))
+        for found in variables
+    }
+    return IngestResult(
+        outcome.version,
+        outcome.added,
+        skipped,
+        list(outcome.failed),
+        manifest.along,
+        blocks,
+        outcome.left_out | outcome.failed,
+        dict(manifest.dims),
+        outcome.plan,
+        _to_allow(manifest, target),
+        {name: str(manifest.variables[name].column) for name in manifest.metadata},
     )
 
 

@@ -97,21 +97,39 @@ class Lakehouse:
             return names.restore(job, self._at(version))
 
     def delete(self, where: str, *, forget: bool = False) -> int:
-        """Delete the steps of the growing dimension that an SQL condition selects.
+        """Delete the samples, or the steps of the growing dimension, that an SQL condition selects.
 
         With `forget`, source files that have no step left can be ingested again.
         """
         from headrace_indexing._editing.deleting import delete_steps
+        from headrace_indexing._samples.operations import delete_samples
 
         with self._working("delete", where=where, forget=forget) as (job, workers):
-            return delete_steps(job, workers, where, forget)
+            delete = delete_samples if _is_of_collection(job) else delete_steps
+            return delete(job, workers, where, forget)
+
+    def update(self, where: str, values: Mapping[str, Any]) -> int:
+        """Set columns of the samples that an SQL condition selects. No picture or array moves."""
+        from headrace_indexing._samples.operations import update_samples
+
+        if not isinstance(values, Mapping) or not values:
+            raise HeadraceError("`values` maps columns to new values, as in {'label': 'dog'}.")
+        logged = {str(name): str(value) for name, value in values.items()}
+        with self._working("update", where=where, values=logged) as (job, workers):
+            if not _is_of_collection(job):
+                raise HeadraceError(
+                    f"{self._dataset} is a grid, and only a collection has columns to update. "
+                    "Write a region in a Transaction, or ingest with --replace."
+                )
+            return update_samples(job, workers, where, values)
 
     def compact(self) -> int:
         """Merge short blocks, small packs and small index files."""
+        from headrace_indexing._samples.operations import compact_samples
         from headrace_indexing._upkeep.compaction import compact
 
         with self._working(names.COMPACT) as (job, workers):
-            return compact(job, workers)
+            return (compact_samples if _is_of_collection(job) else compact)(job, workers)
 
     def reblock(
         self, block: Mapping[str, int] | None = None, variables: str | Sequence[str] | None = None
@@ -126,6 +144,11 @@ class Lakehouse:
         }
         chosen = [variables] if isinstance(variables, str) else list(variables or ())
         with self._working("reblock", block=given, variables=chosen) as (job, workers):
+            if _is_of_collection(job):
+                raise HeadraceError(
+                    f"{self._dataset} is a collection, whose blocks cannot be changed. Ingest its "
+                    "samples into a new one with --block."
+                )
             return reblock(job, workers, given, chosen)
 
     def verify(
@@ -159,3 +182,7 @@ class Lakehouse:
             closing(make_engine(self._engine, self._dataset)) as workers,
         ):
             yield job, workers
+
+
+def _is_of_collection(job: Job) -> bool:
+    return job.base is not None and job.base.manifest.is_collection

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from headrace._arrays import Array
 from headrace._format.manifest import Manifest, Segment, Variable
 from headrace._index.parquet import may_hold
 from headrace._index.tree import Index
+from headrace._reading.blocks import Blocks
 from headrace._reading.grid import Axis, Grid
 from headrace._reading.overlaps import Lookup, Overlaps
 from headrace._reading.scan import scan_pairs
@@ -47,12 +49,24 @@ def visit_blocks(
     index: Index, variable: Variable, rows: pa.Table, visit: Callable[[int, Array], None]
 ) -> None:
     """Call `visit(row's number, values)` for block rows, from several threads."""
-    if not len(rows):
-        return
+    if len(rows):
+        with _located(index, variable, rows) as found:
+            scan_pairs(found, found.nodes["start"], found.nodes["stop"], visit)
+
+
+def stored_bytes(index: Index, variable: Variable, rows: pa.Table) -> list[Array]:
+    """The bytes of some blocks that are not constant, checked against their checksums."""
+    with _located(index, variable, rows) as found:
+        blocks = Blocks(found)
+        replies = found.lookup.fetcher.fetch(request.read for request in blocks.requests)
+    return [replies[n][part] for n, part in zip(blocks.request_of, blocks.part_of, strict=True)]
+
+
+@contextmanager
+def _located(index: Index, variable: Variable, rows: pa.Table) -> Iterator[Overlaps]:
     numbers = np.arange(len(rows))
     placed = rows.append_column("group", [numbers]).append_column("row", [numbers])
     nodes = index.convert(placed, 0, variable)
     grid = Grid({dim: Axis(index.manifest.sizes[dim]) for dim in variable.dims})
     with Fetcher(index.location) as fetcher:
-        found = Overlaps(Lookup(index, fetcher, grid), variable, nodes, numbers, numbers)
-        scan_pairs(found, nodes["start"], nodes["stop"], visit)
+        yield Overlaps(Lookup(index, fetcher, grid), variable, nodes, numbers, numbers)

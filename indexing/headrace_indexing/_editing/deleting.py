@@ -22,7 +22,7 @@ def delete_steps(job: Job, workers: Engine, condition: str, forget: bool) -> int
     splicer = Splicer(job, workers)
 
     def change_of(base: Index) -> Change | None:
-        before, steps = base.manifest, _selected(base, condition)
+        before, steps = base.manifest, selected_steps(base, condition)
         assert job.base is not None
         seen = job.base.manifest.segments
         if labels_of(before) is None and before.segments[: len(seen)] != seen:
@@ -43,7 +43,7 @@ def delete_steps(job: Job, workers: Engine, condition: str, forget: bool) -> int
     return job.commit(change_of, workers)
 
 
-def _selected(index: Index, condition: str) -> Array:
+def selected_steps(index: Index, condition: str) -> Array:
     along = index.manifest.along
     selection = Dataset(index).query(condition, {along: 1}, gaps="allow")
     for dim, axis in selection._plan.layout.grid.axes.items():

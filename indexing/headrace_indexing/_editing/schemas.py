@@ -46,7 +46,7 @@ def _variables(
             raise SourceError(f"It restored a version that has no {name!r}.")
         if theirs is None:
             variables[name] = replace(ours, tree=1 + max(v.tree for v in variables.values()))
-        elif _meaning(theirs) != _meaning(ours):
+        elif meaning(theirs) != meaning(ours):
             raise SourceError(f"It stores {name!r} in another way. Run this again.")
         elif is_changed and theirs.digest != ours.digest:
             if not may_replace:
@@ -55,7 +55,7 @@ def _variables(
     return variables
 
 
-def _meaning(variable: Variable) -> Any:
+def meaning(variable: Variable) -> Any:
     """What rows depend on. Blocks carry their own boxes, so their usual shape is no part of it."""
     units = {"units": variable.attrs.get("units")}
     return replace(variable, tree=0, block=(), z_order=None, attrs=units, digest=None)

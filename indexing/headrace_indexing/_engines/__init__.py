@@ -39,9 +39,16 @@ class Work:
 
 class Engine(Protocol):
     def map(
-        self, function: Callable[[Item], Result], items: Sequence[Item], label: str
+        self,
+        function: Callable[[Item], Result],
+        items: Sequence[Item],
+        label: str,
+        raw_bytes: int = 0,
     ) -> list[Result]:
-        """The function's results, in order. It and the items must pickle."""
+        """The function's results, in order. It and the items must pickle.
+
+        `raw_bytes` is about how many bytes of values it goes through in all.
+        """
 
     def stage(self, tasks: Sequence[Work], staging: Location) -> pa.Table:
         """Run the tasks, and make a Delta table of their rows and the levels above them.

@@ -39,11 +39,16 @@ class LocalEngine:
         self._processes: Executor | None = None
 
     def map(
-        self, function: Callable[[Item], Result], items: Sequence[Item], label: str
+        self,
+        function: Callable[[Item], Result],
+        items: Sequence[Item],
+        label: str,
+        raw_bytes: int = 0,
     ) -> list[Result]:
         results = []
+        is_large = len(items) >= _FILES_FOR_PROCESSES or raw_bytes >= _BYTES_FOR_PROCESSES
         with progress(label, len(items)) as advance:
-            for result in self._in_order(function, items, len(items) >= _FILES_FOR_PROCESSES):
+            for result in self._in_order(function, items, is_large):
                 results.append(result)
                 advance(1)
         return results

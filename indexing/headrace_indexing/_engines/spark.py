@@ -48,7 +48,11 @@ class SparkEngine:
         self._context.addJobTag(self._tag)
 
     def map(
-        self, function: Callable[[Item], Result], items: Sequence[Item], label: str
+        self,
+        function: Callable[[Item], Result],
+        items: Sequence[Item],
+        label: str,
+        raw_bytes: int = 0,
     ) -> list[Result]:
         if not items:
             return []
@@ -57,6 +61,14 @@ class SparkEngine:
             return (
                 self._context.parallelize(items, self._partitions(len(items))).map(work).collect()
             )
+
+    def map_partitions(
+        self, function: Callable[[Iterable[pa.RecordBatch]], Result], frame: DataFrame, label: str
+    ) -> list[Result]:
+        """The function's result for each partition of a frame, in order."""
+        with self._running(label, self._context.defaultParallelism) as done:
+            results = frame.mapInArrow(partial(_run_partition, function, done), "result binary")
+            return [pickle.loads(row["result"]) for row in results.collect()]
 
     def stage(self, tasks: Sequence[Work], staging: Location) -> pa.Table:
         url, options = hadoop_url(staging), hadoop_options(staging)
@@ -144,6 +156,14 @@ def _on_executor(function: Callable[[Item], Result], done: Any, item: Item) -> R
         raise RuntimeError(f"{error} <headrace-error {type(error).__name__} {message}>") from None
     done.add(1)
     return result
+
+
+def _run_partition(
+    function: Callable[[Iterable[pa.RecordBatch]], Any],
+    done: Any,
+    batches: Iterable[pa.RecordBatch],
+) -> Iterator[pa.RecordBatch]:
+    yield pa.record_batch({"result": [pickle.dumps(_on_executor(function, done, batches))]})
 
 
 def _run_tasks(done: Any, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

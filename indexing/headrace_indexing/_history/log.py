@@ -23,7 +23,7 @@ from headrace_indexing._upkeep.lifetimes import head_in
 from headrace_indexing._writing.objects import at_once, exists
 from headrace_indexing._writing.records import Record, sources_taken
 
-_FROM_NO_SOURCE = ("write", "checkpoint")
+_FROM_NO_SOURCE = ("write", "checkpoint", "update")
 
 
 @dataclass(frozen=True)

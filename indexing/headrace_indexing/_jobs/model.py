@@ -64,6 +64,7 @@ Whole = Annotated[int, BeforeValidator(_digits)]
 Lengths = dict[str, Annotated[Whole, Field(ge=1)]]
 Number = Annotated[int | float, Field(union_mode="left_to_right")]
 Duration = Annotated[str, AfterValidator(_duration)]
+Form = Literal["rgb", "values"]
 EngineName = Literal["local", "spark"]
 
 
@@ -134,6 +135,11 @@ class IngestOptions(_Section):
     branch: Text | None = None
     allow: Names | None = None
     single_writer: bool = False
+    blocks: Text | None = None
+    samples: bool = False
+    group_by: Names | None = None
+    order_by: Names | None = None
+    pictures: Form | dict[str, Form] | None = None
 
 
 class JobFile(IngestOptions):

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 from typing import Any
 
 from headrace._errors import HeadraceError
+from headrace._index.tree import Index
 from headrace._storage.location import Location, by_protocol, protocol_of
 from headrace_indexing._growing import existing, not_yet_taken
 from headrace_indexing._jobs.config import Config, Interval
 from headrace_indexing._jobs.model import moment
+from headrace_indexing._planning.patterns import Pattern
+from headrace_indexing._samples.finding import Search, has_files
+from headrace_indexing._samples.ingesting import find_in
+from headrace_indexing._samples.taken import news_in
 from headrace_indexing._sources.files import SourceFile
 from headrace_indexing._sources.finding import NoSources
-from headrace_indexing._sources.naming import files_of, given_sources
+from headrace_indexing._sources.naming import Given, files_of, given_sources
 from headrace_indexing._writing.objects import at_once
 
 
@@ -46,6 +52,9 @@ def pending(config: Config, interval: Interval | None) -> Pending:
     dataset = Location.parse(arguments["dataset"], options)
     base = existing(dataset, arguments.get("branch"))
 
+    if config.job.samples:
+        return _pending_samples(config, arguments, given, Search(options, dataset), base)
+
     def files_in(number: int) -> list[SourceFile]:
         try:
             return files_of([given[number]], options, dataset, [])
@@ -60,3 +69,28 @@ def pending(config: Config, interval: Interval | None) -> Pending:
     sources = [source for source, some in zip(arguments["sources"], found, strict=True) if some]
     version = base.snapshot.version if base else None
     return Pending({**arguments, "sources": sources}, version, list(map(str, new)))
+
+
+def _pending_samples(
+    config: Config,
+    arguments: dict[str, Any],
+    given: list[Given],
+    search: Search,
+    base: Index | None,
+) -> Pending:
+    pattern, variables = arguments.get("pattern"), arguments.get("variables") or ()
+    search = replace(
+        search,
+        pattern=Pattern.parse(pattern) if pattern else None,
+        group_by=tuple(arguments.get("group_by") or ()),
+        variables=variables,
+    )
+    present = at_once(lambda source: has_files(source, search), given)
+    found = find_in(list(itertools.compress(given, present)), search, base)
+    news = news_in(found.entries, base, variables, config.job.replace)
+    files = [url for entry in (*news.entries, *news.corrections) for url in entry.records]
+    return Pending(
+        {**arguments, "sources": list(itertools.compress(arguments["sources"], present))},
+        base.snapshot.version if base else None,
+        files + [bad.name for bad in found.bad],
+    )

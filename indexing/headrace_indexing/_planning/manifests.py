@@ -7,7 +7,7 @@ import math
 import secrets
 import uuid
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from headrace_indexing._planning import axes
 from headrace_indexing._planning.assembly import Assembly, Patchwork, misfit, warn_of_dropped
 from headrace_indexing._planning.placing import THE_DATASET
 from headrace_indexing._planning.shapes import choose_block, read_unit
+from headrace_indexing._sources.files import SourceFile
 
 
 def new_id() -> int:
@@ -59,7 +60,7 @@ def next_manifest(
                 raise SourceError(f"{name!r} cannot name a variable, since it names a coordinate.")
             variable = _new_variable(name, next(trees), patchwork, _is_sparse(base, assembly, name))
             time = along if is_time else None
-            variables[name] = _with_block(variable, patchwork, time, block, in_place)
+            variables[name] = with_block(variable, patchwork, time, block, in_place)
         _check_holes(variables[name], patchwork)
     return replace(
         base,
@@ -67,7 +68,7 @@ def next_manifest(
         variables=variables,
         coordinates=coordinates,
         segments=(*base.segments, *[Segment(new_id(), steps)] * bool(steps)),
-        stores=_stores(base.stores, assembly) if in_place else base.stores,
+        stores=stores_with(base.stores, (placed.file for placed in assembly.files if in_place)),
     )
 
 
@@ -115,17 +116,26 @@ def _is_sparse(base: Manifest, assembly: Assembly, name: str) -> bool:
     return not np.isin(base.coordinates[label].values, assembly.coordinates[label].values).all()
 
 
+def stored_type(
+    dtypes: Iterable[np.dtype[Any]], markers: Iterable[int | None], is_sparse: bool
+) -> tuple[np.dtype[Any], int | None]:
+    """A new variable's type and nodata, from those of its sources."""
+    dtype = np.result_type(*dtypes)
+    nodata = next((marker for marker in markers if marker is not None), None)
+    if is_sparse and nodata is None and dtype.kind != "f":
+        dtype = np.dtype(np.uint8) if dtype.kind == "b" else dtype
+        nodata = int(np.iinfo(dtype).max if dtype.kind == "u" else np.iinfo(dtype).min)
+    return dtype, None if dtype.kind == "f" else nodata
+
+
 def _new_variable(name: str, tree: int, patchwork: Patchwork, is_sparse: bool) -> Variable:
     first, decodings = (
         patchwork.first,
         list(dict.fromkeys(p.array.decoding for p in patchwork.parts)),
     )
-    dtype = np.result_type(*{found.delivered for found in decodings})
-    nodata = next((found.nodata for found in decodings if found.nodata is not None), None)
-    if is_sparse and nodata is None and dtype.kind != "f":
-        dtype = np.dtype(np.uint8) if dtype.kind == "b" else dtype
-        nodata = int(np.iinfo(dtype).max if dtype.kind == "u" else np.iinfo(dtype).min)
-    nodata = None if dtype.kind == "f" else nodata
+    dtype, nodata = stored_type(
+        {found.delivered for found in decodings}, (found.nodata for found in decodings), is_sparse
+    )
     variable = Variable(
         name,
         tree,
@@ -141,7 +151,7 @@ def _new_variable(name: str, tree: int, patchwork: Patchwork, is_sparse: bool) -
     return variable
 
 
-def _with_block(
+def with_block(
     variable: Variable,
     patchwork: Patchwork,
     time: str | None,
@@ -160,13 +170,17 @@ def _with_block(
         stacked, z_order = (1,) * part.stacked, array.storage.z_order
         block = stacked + tuple(map(min, unit, array.shape))
         return replace(variable, block=block, z_order=z_order and stacked + z_order)
-    block = choose_block(sizes, item, time, given)
-    if (size := math.prod(block) * item) > LARGEST_BLOCK:
+    variable = replace(variable, block=choose_block(sizes, item, time, given))
+    check_block_size(variable)
+    return variable
+
+
+def check_block_size(variable: Variable) -> None:
+    if (size := math.prod(variable.block) * np.dtype(variable.dtype).itemsize) > LARGEST_BLOCK:
         raise HeadraceError(
             f"A block of {variable.name!r} would hold {format_bytes(size)}; the limit is "
             f"{format_bytes(LARGEST_BLOCK)}. Choose a smaller block."
         )
-    return replace(variable, block=block)
 
 
 def _check_same_block(base: Manifest, variable: Variable, given: Mapping[str, int]) -> None:
@@ -208,14 +222,14 @@ def _check_type(variable: Variable, patchwork: Patchwork, reference: object) -> 
     for delivered, file in {
         p.array.decoding.delivered: p.array.file for p in patchwork.parts
     }.items():
-        if not _holds(np.dtype(variable.dtype), delivered):
+        if not holds(np.dtype(variable.dtype), delivered):
             raise SourceError(
                 f"{variable.name!r} in {file} does not match {reference}: its {delivered} values "
                 f"do not all fit {variable.dtype}."
             )
 
 
-def _holds(wide: np.dtype[Any], narrow: np.dtype[Any]) -> bool:
+def holds(wide: np.dtype[Any], narrow: np.dtype[Any]) -> bool:
     # NumPy calls int64 to float64 safe, though it rounds.
     rounds = wide.kind == "f" and narrow.kind != "f" and narrow.itemsize == 8
     return np.can_cast(narrow, wide) and not rounds
@@ -236,10 +250,9 @@ def _check_holes(variable: Variable, patchwork: Patchwork) -> None:
     )
 
 
-def _stores(known: Mapping[str, str], assembly: Assembly) -> dict[str, str]:
+def stores_with(known: Mapping[str, str], files: Iterable[SourceFile]) -> dict[str, str]:
     """A name comes from the first URL, so that two writers give one folder the same."""
     stores = dict(known)
-    files = (placed.file for placed in assembly.files)
     for root in sorted({str(file) if file.folder_format else file.root for file in files}):
         if not any(is_under(root, url) for url in stores.values()):
             names = (xxhash.xxh3_64_hexdigest(ascii(root).encode(), n) for n in itertools.count())

@@ -32,6 +32,8 @@ class Pattern:
     expression: re.Pattern[str]
     # The fields in order, each with its `strptime` format if it has one.
     formats: dict[str, str | None]
+    # Fields that tell samples apart, and so are no dimensions.
+    keys: tuple[str, ...] = ()
 
     @staticmethod
     def parse(text: str) -> Pattern:
@@ -60,9 +62,13 @@ class Pattern:
     def dims(self) -> list[str]:
         """Time first."""
         return sorted(
-            self.formats.keys() - {VARIABLE},
+            self.formats.keys() - {VARIABLE, *self.keys},
             key=lambda n: (n not in _TIME_FIELDS, list(self.formats).index(n)),
         )
+
+    @property
+    def glob(self) -> str:
+        return re.sub(r"\*+", "*", _TOKEN.sub("*", self.text))
 
     def fields(self, file: SourceFile) -> dict[str, str]:
         """Empty for a source that has a name of its own and does not match."""

@@ -17,7 +17,7 @@ MEMORY_BYTES = 256 * MIB
 _DISK_BYTES = 32 * GIB
 _WORTH_THE_DISK = 2
 
-_BLOCK_BYTES = 256 * KIB
+BLOCK_BYTES = 256 * KIB
 _FIRST_TIME_STEPS = 4
 _MOST_BLOCKS_IN_TASK = 4096
 _MOST_BLOCKS_ON_DISK = 1 << 17
@@ -38,7 +38,7 @@ def choose_block(
         turns = [others]
     for dims in turns:
         while growing := [d for d in dims[::-1] if d not in given and block[d] < sizes[d]]:
-            if 1.5 * math.prod(block.values()) * item_bytes > _BLOCK_BYTES:
+            if 1.5 * math.prod(block.values()) * item_bytes > BLOCK_BYTES:
                 break
             dim = min(growing, key=block.__getitem__)
             block[dim] = min(2 * block[dim], sizes[dim])
@@ -50,7 +50,7 @@ def read_unit(shape: Sequence[int], storage: Storage, item_bytes: int) -> tuple[
     """A source's chunk, or where that can be read in parts, a run of about 256 KiB of it."""
     unit = list(storage.chunks or shape)
     if storage.is_raw and math.prod(unit) * item_bytes > _LARGEST_UNCUT:
-        room = _BLOCK_BYTES // item_bytes
+        room = BLOCK_BYTES // item_bytes
         for axis in reversed(storage.axes or range(len(unit))):
             if unit[axis] > room:
                 # Even shares, so that the last is not a sliver.

@@ -23,7 +23,7 @@ def stack(
     """Change the layouts so that they have the new dimensions. Returns the one to grow along."""
     _share_guessed_dims(layouts)
     if pattern is not None:
-        _stack_by_pattern(layouts, pattern)
+        stack_by_pattern(layouts, pattern)
     if base is not None and given not in (None, base.along):
         raise HeadraceError(f"The dataset grows along {base.along!r}, not {given!r}.")
     along = base.along if base else _choose_along(layouts, pattern.dims if pattern else [], given)
@@ -59,7 +59,7 @@ def _share_guessed_dims(layouts: Sequence[FileLayout]) -> None:
                 layout.fields[name] = replace(found, dims=dims)
 
 
-def _stack_by_pattern(layouts: Sequence[FileLayout], pattern: Pattern) -> None:
+def stack_by_pattern(layouts: Sequence[FileLayout], pattern: Pattern) -> None:
     matched = [(x, fields) for x in layouts if (fields := pattern.fields(x.file))]
     for dim in reversed(pattern.dims):
         labels = pattern.labels(dim, [fields[dim] for _, fields in matched])

@@ -32,7 +32,7 @@ class Wanted:
     def nodata_for(self, name: str) -> float | None:
         return self.nodata.get(name, self.nodata.get(EVERY))
 
-    def dims_for(self, file: SourceFile, name: str, rank: int) -> tuple[str, ...]:
+    def dims_for(self, file: object, name: str, rank: int) -> tuple[str, ...]:
         """Names given for every variable apply to those with that many dimensions."""
         dims = self.dims.get(name, self.dims.get(EVERY, ()))
         if name in self.dims and len(dims) != rank:

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import xxhash
@@ -34,39 +34,55 @@ _LARGEST_JSON = 16 * MIB
 LOOKED_AT_ONCE = 16
 
 
+@dataclass(frozen=True)
+class Kinds:
+    """Which of the files in a folder are sources."""
+
+    words: str
+    extensions: tuple[str, ...]
+    # For any other name, from a file's first `HEAD_BYTES`.
+    recognises: Callable[[bytes], object]
+
+
+ARRAYS = Kinds(FORMATS, _EXTENSIONS, format_of)
+
+
 class NoSources(SourceError):
     """A path does not exist, or a folder or glob has no arrays."""
 
 
 def find_sources(
-    patterns: Iterable[Location], dataset: Location | None, passed_over: list[str] | None = None
+    patterns: Iterable[Location],
+    dataset: Location | None,
+    passed_over: list[str] | None = None,
+    kinds: Kinds = ARRAYS,
 ) -> list[SourceFile]:
     """Each source once. The files in folders that are not arrays are added to `passed_over`."""
     found: dict[str, SourceFile] = {}
     for pattern in patterns:
         with pattern.errors("read", SourceError):
-            finder = _Finder(pattern, dataset)
+            finder = _Finder(pattern, dataset, kinds)
             matches = list(finder.matches())
         if not matches:
             seen = f" It has {finder.passed_over[0]}, for one." if finder.passed_over else ""
-            raise NoSources(f"There is no {FORMATS} data in {pattern}.{seen}")
+            raise NoSources(f"There is no {kinds.words} data in {pattern}.{seen}")
         found.update((str(match), match) for match in matches)
         if passed_over is not None:
             passed_over += finder.passed_over
     return list(found.values())
 
 
-def source_at(location: Location) -> SourceFile:
+def source_at(location: Location, kinds: Kinds = ARRAYS) -> SourceFile:
     """The one file or store that is there."""
-    found = find_sources([location], None)
+    found = find_sources([location], None, kinds=kinds)
     if [str(file) for file in found] != [str(location)]:
         raise NoSources(f"There is no source at {location}.")
     return found[0]
 
 
 class _Finder:
-    def __init__(self, pattern: Location, dataset: Location | None) -> None:
-        self._pattern, self._dataset = pattern, dataset
+    def __init__(self, pattern: Location, dataset: Location | None, kinds: Kinds) -> None:
+        self._pattern, self._dataset, self._kinds = pattern, dataset, kinds
         self._filesystem, self._path = pattern.filesystem()
         self.passed_over: list[str] = []
 
@@ -95,7 +111,7 @@ class _Finder:
         except FileNotFoundError as error:
             info, cause = None, error.__cause__
         # A folder has no reply of its own, or a page that lists it.
-        if info is None or not (_has_array_extension(str(pattern)) or self._is_array(info)):
+        if info is None or not (self._is_named_so(str(pattern)) or self._is_source(info)):
             for name in (*METADATA_FILES, *_MARKED_BY_JSON):
                 url = (pattern / name).url
                 if filesystem.exists(url) and (format := self._folder_format({name: url}.get)):
@@ -125,10 +141,10 @@ class _Finder:
             if not _base_name(entry).startswith(".")
             and entry["name"].rstrip("/") != folder.rstrip("/")
         ]
-        unknown = [e for e in entries if not (_is_folder(e) or _has_array_extension(e["name"]))]
+        unknown = [e for e in entries if not (_is_folder(e) or self._is_named_so(e["name"]))]
         with ThreadPoolExecutor(LOOKED_AT_ONCE) as pool:
-            verdicts = zip(unknown, pool.map(self._is_array, unknown), strict=True)
-            others = {entry["name"] for entry, is_array in verdicts if not is_array}
+            verdicts = zip(unknown, pool.map(self._is_source, unknown), strict=True)
+            others = {entry["name"] for entry, is_source in verdicts if not is_source}
         for entry in entries:
             if _is_folder(entry):
                 yield from self._in_folder(entry["name"])
@@ -162,11 +178,14 @@ class _Finder:
         is_link = info.get("islink") or info["type"] == "link"
         return dict(self._filesystem.info(info["name"])) if is_link else info
 
-    def _is_array(self, info: dict[str, Any]) -> bool:
+    def _is_named_so(self, name: str) -> bool:
+        return name.lower().endswith(self._kinds.extensions)
+
+    def _is_source(self, info: dict[str, Any]) -> bool:
         if info["type"] != "file" or not info["size"] or info["name"].lower().endswith(_SIDECARS):
             return False
         head = self._filesystem.cat_file(info["name"], start=0, end=min(info["size"], HEAD_BYTES))
-        return format_of(head) is not None
+        return bool(self._kinds.recognises(head))
 
     def _file(self, info: dict[str, Any]) -> SourceFile:
         return SourceFile(self._location(info["name"]), identity_of(info), int(info["size"]))
@@ -182,10 +201,6 @@ class _Finder:
         if outer.endswith(inner):
             return replace(pattern, url=url + mark + outer.removesuffix(inner) + path.lstrip("/"))
         return replace(pattern, url=self._filesystem.unstrip_protocol(path))
-
-
-def _has_array_extension(name: str) -> bool:
-    return name.lower().endswith(_EXTENSIONS)
 
 
 def _is_folder(info: dict[str, Any]) -> bool:

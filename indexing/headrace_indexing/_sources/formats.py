@@ -42,7 +42,12 @@ _FOLDERS: dict[str, Callable[[Location], Source]] = {
     "precomputed": Precomputed,
 }
 _NOT_READ = {
-    (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF"): "it is a picture or other media",
+    (
+        b"\x89PNG",
+        b"\xff\xd8\xff",
+        b"GIF8",
+        b"RIFF",
+    ): "it is a picture or other media; --samples takes pictures",
     (b"PK\x03\x04",): "it is a zip archive; name what is in it, as in 'zip://*.npy::FILE'",
     (GZIP_MAGIC, b"BZh", b"\x28\xb5\x2f\xfd"): "it is compressed as a whole; unpack it first",
     (b"GRIB",): "it is GRIB; open it with xarray and pass the Dataset",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +20,8 @@ Record: TypeAlias = dict[str, Any]
 
 # So that a commit reads and rewrites few records, and a lookup opens few files.
 _GROWTH = 32
+# A log entry lists this many. `diff` has them all.
+_SOURCES_IN_LOG = 100
 
 
 def sources_taken(index: Index | None, urls: Iterable[str] | None = None) -> dict[str, Record]:
@@ -31,6 +33,11 @@ def sources_taken(index: Index | None, urls: Iterable[str] | None = None) -> dic
     if urls is not None:
         rows = rows.filter(pc.is_in(rows["node"], _nodes(urls)))
     return {found["url"]: found for found in map(json.loads, rows["document"].to_pylist())}
+
+
+def summary_of(urls: Collection[str]) -> dict[str, Any]:
+    """For the log."""
+    return {"sources": list(urls)[:_SOURCES_IN_LOG], "source_count": len(urls)}
 
 
 def rewrite_records(

@@ -1,0 +1,1 @@
+"""Collections: samples -> lots of packs and loose rows -> segments -> one commit."""
