@@ -154,6 +154,8 @@ def random_cell_condition(rng, data, depth=1):
 
 
 def random_term(rng, data):
+    if data.own and rng.random() < 0.25:
+        return "own", pick(rng, data.own)
     roll = rng.random()
     if roll < 0.12:
         return pick(rng, ARITHMETIC), random_term(rng, data), random_term(rng, data)

@@ -1,7 +1,8 @@
 """The meaning of a query, window by window in plain NumPy, and its SQL.
 
 Queries are nested tuples. Terms have a value for each window:
-    ("agg", function, cells), ("end", function, dim), ("label", column), (operator, term, term)
+    ("agg", function, cells), ("end", function, dim), ("label", column), (operator, term, term),
+    and of a collection's sample ("own", SQL)
 Cells have one at each position:
     a variable's name, ("at", dim), ("number", x), (function, cells), (operator, cells, cells),
     and the conditions ("is", op, cells, x), ("among", cells, xs), ("absent", cells),
@@ -38,6 +39,8 @@ class Data:
     # The rows of the table `s`, and the one that is joined just now.
     table: list = field(default_factory=list)
     row: dict = field(default_factory=dict)
+    # If it is one sample of a collection: its columns and sizes, by their SQL.
+    own: dict = field(default_factory=dict)
 
     def cut(self, name, positions):
         dims, values = self.variables[name]
@@ -111,7 +114,9 @@ def cell_values(node, data, positions, dims):
 def aggregate(function, left, size):
     """Of the cells that are `left` of `size`."""
     if function in ("count", "valid_fraction"):
-        return left.size if function == "count" else left.size / size
+        return left.size if function == "count" else left.size / max(size, 1)
+    if not size:
+        return None
     if function in ("fraction", "any", "all"):
         share = np.count_nonzero(left) / size
         return share if function == "fraction" else share > 0 if function == "any" else share == 1
@@ -139,6 +144,8 @@ def scalar(term, data, positions):
         return aggregate(term[1], values[~null], values.size)
     if term[0] == "label":
         return data.row.get(term[1])
+    if term[0] == "own":
+        return data.own[term[1]]
     if term[0] == "end":
         return getattr(np, term[1])(data.labels[term[2]][positions[term[2]]])
     left, right = (scalar(side, data, positions) for side in term[1:])
@@ -182,7 +189,7 @@ def bare_dims(node):
 
 
 def uses_only_coordinates(term):
-    return term[0] == "end" or (
+    return term[0] in ("end", "own") or (
         term[0] not in ("agg", "label") and all(map(uses_only_coordinates, term[1:]))
     )
 
@@ -251,10 +258,10 @@ def windows_of(data, layout, kept=None):
         step, offset = layout["step"].get(dim, 1), layout["offset"].get(dim, 0)
         if dim not in layout["window"]:
             positions = kept[dim] if kept else np.arange(offset, size, step)
-            return [positions] * bool(len(positions))
+            return [positions] * bool(len(positions) or data.own)
         within, stride = np.arange(layout["window"][dim]) * step, layout["stride"][dim]
         starts = list(range(offset, size - within[-1], stride))
-        if layout["edges"] == "shift":
+        if starts and layout["edges"] == "shift":
             starts.append(range(offset, size - within[-1], math.gcd(step, stride))[-1])
         return [start + within for start in sorted(set(starts))]
 
@@ -262,16 +269,25 @@ def windows_of(data, layout, kept=None):
     return [dict(zip(data.sizes, found, strict=True)) for found in itertools.product(*axes)]
 
 
-def scan(condition, data, layout):
-    """The windows that match, and the positions that cuts leave."""
+def cuts(condition, data, layout):
+    """The positions that they leave, and the other terms."""
     node, kept = without_not(condition), {dim: np.arange(n) for dim, n in data.sizes.items()}
     for dim in kept.keys() - layout["window"].keys():
         kept[dim] = kept[dim][layout["offset"].get(dim, 0) :: layout["step"].get(dim, 1)]
+    others = []
     for term in node[1] if node[0] == "and" else [node]:
         dims = bare_dims(term)
         if dims and len(dims) == 1 and not dims & layout["window"].keys() and not has_scalars(term):
             (dim,) = dims
             kept[dim] = kept[dim][at_each_position(term, data, kept).ravel()]
+        else:
+            others.append(term)
+    return kept, others
+
+
+def scan(condition, data, layout):
+    """The windows that match, and the positions that cuts leave."""
+    node, (kept, _) = without_not(condition), cuts(condition, data, layout)
     return [found for found in windows_of(data, layout, kept) if holds(node, data, found)], kept
 
 
@@ -304,6 +320,8 @@ def term_sql(term):
             return f"{function}({cells_sql(cells)}, {share})"
         case ("agg" | "end", function, cells):
             return f"{function}({cells_sql(cells)})"
+        case ("own", sql):
+            return sql
         case ("label", column):
             return f"s.{column}"
     return f"({term_sql(term[1])} {term[0]} {term_sql(term[2])})"

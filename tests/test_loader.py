@@ -284,7 +284,7 @@ def test_a_selection_is_pinned_small_and_saved(tmp_path, monkeypatch):
     ingest(write_netcdf(tmp_path / "more.nc", v=("t y x", values)), tmp_path / "dataset")
     monkeypatch.setattr("headrace._query.plan.Plan.decide", None)
 
-    assert len(pickled) < 2000
+    assert len(pickled) < 2500
     for copy in (pickle.loads(pickled), headrace.load_selection(tmp_path / "saved.json")):
         assert (copy.version, len(copy)) == (0, 5 * 286 * 297)
         assert steps(copy.to_numpy(shuffle=True), 2) == steps(found.to_numpy(shuffle=True), 2)

@@ -56,7 +56,9 @@ StorageOption = Annotated[
 ]
 AllowOption = Annotated[
     list[str] | None,
-    typer.Option(metavar="PREFIX", help="Where files that are indexed in place may be read."),
+    typer.Option(
+        metavar="PREFIX", help="Where files in place, or blocks in Cassandra, may be read."
+    ),
 ]
 
 

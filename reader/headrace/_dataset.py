@@ -119,7 +119,7 @@ class Dataset:
                 f"There is no variable {name!r}. {hint}{suggest(str(name), self._names)}"
             )
         manifest = self._index.manifest
-        if name in self.columns:
+        if manifest.variables[name].column:
             return self.coords[name]
         return (Samples if manifest.is_collection else View)(self._index, manifest.variables[name])
 

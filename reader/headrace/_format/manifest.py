@@ -103,8 +103,8 @@ class Manifest:
 
     @property
     def metadata(self) -> tuple[str, ...]:
-        """The columns that users see. The others hold sizes."""
-        return tuple(name for name in self.names if self.variables[name].column)
+        """The users' own columns. The names of the others begin with an underscore."""
+        return tuple(n for n, found in self.variables.items() if found.column and n[0] != "_")
 
     @property
     def names(self) -> tuple[str, ...]:

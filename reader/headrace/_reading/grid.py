@@ -112,15 +112,16 @@ class Grid:
     def numbering(self) -> Numbering:
         if not self.sizes:
             return Numbering(self.shape)
-        samples, counts = self.samples(np.arange(self.shape[0])), {}
-        for dim, sizes in self.sizes.items():
-            axis = self.axes[dim]
-            if axis.windowed:
-                counts[self.column(dim)] = self.axis(dim, samples).count_before(sizes[samples])
-            elif axis.kept is not None:
-                # As in a grid, a cut that leaves nothing leaves no window.
-                counts[self.column(dim)] = np.minimum(axis.to_cells(sizes[samples]), 1)
+        samples = self.samples(np.arange(self.shape[0]))
+        counts = {self.column(dim): self._counts(dim, samples) for dim in self._windowed_ragged}
         return RaggedNumbering(self.shape, counts)
+
+    @property
+    def _windowed_ragged(self) -> list[str]:
+        return [dim for dim in self.sizes if self.axes[dim].windowed]
+
+    def _counts(self, dim: str, samples: Array) -> Array:
+        return self.axis(dim, samples).count_before(self.sizes[dim][samples])
 
     @property
     def count(self) -> int:
@@ -203,10 +204,8 @@ class Grid:
         """The boxes of windows that overlap boxes of cells, as the windows lie in these samples."""
         first = np.zeros((len(lows), len(self.axes)), np.int64)
         last = first + self.shape
-        for dim in self.sizes.keys() - set(dims):
-            if self.axes[dim].windowed:
-                sizes = self.sizes[dim][samples]
-                last[:, self.column(dim)] = self.axis(dim, samples).count_before(sizes)
+        for dim in set(self._windowed_ragged) - set(dims):
+            last[:, self.column(dim)] = self._counts(dim, samples)
         for number, (dim, column) in enumerate(zip(dims, self.columns(dims), strict=True)):
             ends = self.axis(dim, samples).overlapping(lows[:, number], highs[:, number])
             first[:, column], last[:, column] = ends
