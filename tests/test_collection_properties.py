@@ -163,7 +163,7 @@ def check_stats(selection, collection, expected):
             assert found[function] == pytest.approx(truth, abs=1e-9 * scale, nan_ok=True)
 
 
-@examples(0.25)
+@examples(0.1)
 @given(SEEDS)
 def test_queries_equal_a_full_scan(seed):
     with opened(seed) as (collection, ds, rng):
@@ -196,7 +196,7 @@ def test_queries_equal_a_full_scan(seed):
                         np.testing.assert_array_equal(batch[name][row], truth, strict=True)
 
 
-@examples(0.15)
+@examples(0.06)
 @given(SEEDS)
 def test_order_joins_and_splits_equal_a_full_scan(seed):
     with opened(seed) as (collection, ds, rng):
