@@ -123,7 +123,7 @@ def test_a_mask_keeps_its_numbers():
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("JPEG", {}), ("JPEG", {"progressive": True}), ("PNG", {}), ("WEBP", {})],
+    [("JPEG", {"progressive": True}), *[(k, {}) for k in ("JPEG", "PNG", "WEBP", "GIF", "BMP")]],
 )
 def test_a_truncated_picture_is_an_error(kind, options, monkeypatch):
     # Training scripts often set this, and Pillow then fills in what is missing.
@@ -138,6 +138,7 @@ def test_damage_is_an_error():
     photo, drawing = saved(scene(), "JPEG", quality=95), saved(scene(), "PNG")
     for data in (
         photo[:-400] + photo[-2:],
+        photo[:-400] + bytes(3000) + photo[-2:],
         photo[:-700] + photo[-300:],
         drawing[:200] + bytes([drawing[200] ^ 1]) + drawing[201:],
         png(4, 4, bytes(5 * 3)),
@@ -155,6 +156,7 @@ def test_harmless_quirks_pass_and_hide_no_damage():
         clean[:11] + b"\x02" + clean[12:],
         clean[: scan + 11] + b"\0\0\0" + clean[scan + 14 :],
         clean + b"a trailer",
+        clean[:-2] + bytes(40) + clean[-2:],
     ):
         np.testing.assert_array_equal(describe(data).pixels(), by_pillow(clean))
         with pytest.raises(HeadraceError):

@@ -13,6 +13,7 @@ from headrace._errors import require
 
 _MARKER = re.compile(rb"\xff[^\x00\xff]")
 _JFIF, _SCAN, _SEQUENTIAL_FRAMES = 0xE0, 0xDA, (0xC0, 0xC1)
+_END = b"\xff\xd9"
 
 
 @cache
@@ -25,7 +26,9 @@ def decode(data: Any, colours: str, least: tuple[int, int], out: Array | None) -
     options = {"min_height": least[0], "min_width": least[1], "buffer": out}
     try:
         pixels: Array = _library().decode_jpeg(data, colours, **options)
-    except ValueError:
+    except ValueError as error:
+        if "subsampling" in str(error):
+            raise ValueError("its chroma subsampling is not a usual one. Save it again") from None
         # libjpeg tells only its first complaint, so a harmless one could hide real damage.
         pixels = _library().decode_jpeg(_without_quirks(bytes(data)), colours, **options)
     return pixels
@@ -55,4 +58,5 @@ def _without_quirks(data: bytes) -> bytes:
         kept.append(segment)
         if kind == _SCAN:
             break
-    return b"".join([*kept, data[at:]])
+    scans, end, trailer = data[at:].partition(_END)
+    return b"".join([*kept, scans.rstrip(b"\0"), end, trailer])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ _SIGNATURES = re.compile(
 )
 _ORIENTATION = 0x0112
 _PNG_ORIENTATION_HOMES = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
+_converting = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,7 @@ def describe(data: bytes, form: Literal["rgb", "values"] = "rgb") -> Picture:
                 f"{MOST_PIXELS:,}. Store so large a scene as a TIFF, which is cut into blocks"
             )
         if kind.lower() not in PICTURE_CODECS:
-            converted = io.BytesIO()
-            image.save(converted, "PNG")
-            return describe(converted.getvalue(), form)
+            return describe(_as_png(image), form)
         orientation = _orientation(image, data)
     codec: dict[str, Any] = {"id": kind.lower(), "form": form}
     if orientation != 1:
@@ -87,6 +87,20 @@ def describe(data: bytes, form: Literal["rgb", "values"] = "rgb") -> Picture:
         (*size, 3) if form == "rgb" else size,
         is_colour=image.mode in ("RGB", "RGBA", "CMYK"),
     )
+
+
+def _as_png(image: Any) -> bytes:
+    converted = io.BytesIO()
+    settings: Any = require("PIL.ImageFile", "pictures", "Reading pictures")
+    with _converting:
+        # Training scripts often set this, and Pillow then fills in what is missing.
+        is_lenient, settings.LOAD_TRUNCATED_IMAGES = settings.LOAD_TRUNCATED_IMAGES, False
+        try:
+            image.load()
+        finally:
+            settings.LOAD_TRUNCATED_IMAGES = is_lenient
+    image.save(converted, "PNG")
+    return converted.getvalue()
 
 
 def _orientation(image: Any, data: bytes) -> int:
