@@ -9,12 +9,13 @@ from random import Random
 from typing import Any, NamedTuple, TypeAlias
 
 from headrace._errors import HeadraceError
-from headrace._format.picture_codecs import MOST_PIXELS
 from headrace._units import whole_number
 
 # A random box's width over its height, and how often one is drawn, as in torchvision.
 _WIDEST = 4 / 3
 _ATTEMPTS = 10
+# OpenCV counts pixels in 16 bits, and may be given three times as many as it makes.
+_LONGEST_SIDE = 10_000
 
 
 class Placement(NamedTuple):
@@ -49,8 +50,8 @@ class _Step:
         is_pair = isinstance(size, Sequence) and not isinstance(size, str) and len(size) == 2
         given: Any = size if is_pair else (size, size)
         pair = tuple(whole_number(n, f"{name}'s size, or (rows, columns),", least=1) for n in given)
-        if math.prod(pair) > MOST_PIXELS:
-            raise HeadraceError(f"{name}({size}) is past the limit of {MOST_PIXELS:,} pixels.")
+        if max(pair) > _LONGEST_SIDE:
+            raise HeadraceError(f"{name}({size}) is past the limit of {_LONGEST_SIDE:,} a side.")
         object.__setattr__(self, "size", pair if is_pair else pair[0])
         if isinstance(self.interpolate, str):
             object.__setattr__(self, "interpolate", (self.interpolate,))
@@ -122,8 +123,8 @@ def place(steps: Sequence[Step], size: tuple[int, int], seed: int | None) -> Pla
     placement, dice = Placement(0, 0, *size, *size), _UNUSED_DICE if seed is None else Random(seed)
     for step in steps:
         placement = step._place(placement, dice)
-    if placement.rows * placement.columns > MOST_PIXELS:
-        raise ValueError(f"it would have more than the limit of {MOST_PIXELS:,} pixels")
+    if max(placement.rows, placement.columns) > _LONGEST_SIDE:
+        raise ValueError(f"a side would be longer than the limit of {_LONGEST_SIDE:,}")
     return placement
 
 
@@ -133,7 +134,7 @@ def common_size(steps: Sequence[Step], size: tuple[int, int] | None) -> tuple[in
         if isinstance(step.size, tuple):
             size = step.size
         elif size is not None and all(size):
-            size = place([step], size, None)[4:]
+            size = step._place(Placement(0, 0, *size, *size), _UNUSED_DICE)[4:]
     return size
 
 

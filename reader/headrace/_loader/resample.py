@@ -31,17 +31,20 @@ def resample(cells: Array, axes: tuple[int, int], to: Placement, smooth: bool, o
     """`axes` are those of the rows and the columns. `out` is C-contiguous."""
     if axes != (0, 1):
         cells, out = np.moveaxis(cells, axes, (0, 1)), np.moveaxis(out, axes, (0, 1))
-    rows, columns = cells.shape[:2]
-    box = cells[_span(to.top, to.height, rows), _span(to.left, to.width, columns)]
-    if box.shape == out.shape:
-        out[...] = box
+    top, left = int(to.top), int(to.left)
+    if to[:4] == (top, left, to.rows, to.columns):
+        out[...] = cells[top : top + to.rows, left : left + to.columns]
     elif not smooth:
-        down, across = (_nearest(box.shape[axis], out.shape[axis]) for axis in (0, 1))
-        out[...] = box[down].take(across, 1)
-    elif box.shape[2:] == (3,) and box.dtype == np.uint8 and out.flags.c_contiguous:
-        _interpolate(box, out)
+        down = _nearest(to.top, to.height, to.rows)
+        out[...] = cells[down].take(_nearest(to.left, to.width, to.columns), 1)
+    elif cells.shape[2:] == (3,) and cells.dtype == np.uint8 and out.flags.c_contiguous:
+        _interpolate(cells, to, out)
     else:
-        _interpolate_planes(box, out)
+        dtype = out.dtype if out.dtype.char in _OPENCV_TYPES else np.dtype(np.float64)
+        plane = np.empty(out.shape[:2], dtype)
+        for others in np.ndindex(out.shape[2:]):
+            _interpolate(cells[:, :, *others].astype(dtype, copy=False), to, plane)
+            out[:, :, *others] = plane if out.dtype.kind in ("f", dtype.kind) else np.rint(plane)
 
 
 def resample_picture(
@@ -63,30 +66,22 @@ def resample_picture(
     resample(pixels, (0, 1), to, smooth, out)
 
 
-def _span(start: float, length: float, size: int) -> slice:
-    """To whole cells, of which there is at least one."""
-    first = min(int(start + 0.5), size - 1)
-    return slice(first, max(int(start + length + 0.5), first + 1))
-
-
-def _nearest(size: int, wanted: int) -> Array:
+def _nearest(start: float, length: float, count: int) -> Array:
     """The cell under each new cell's centre."""
-    return np.arange(1, 2 * wanted, 2) * size // (2 * wanted)
+    return (start + np.arange(1, 2 * count, 2) * length / (2 * count)).astype(np.intp)
 
 
-def _interpolate(box: Array, out: Array) -> None:
-    library, (rows, columns) = opencv(), out.shape[:2]
-    down, across = box.shape[0] / rows, box.shape[1] / columns
+def _interpolate(cells: Array, to: Placement, out: Array) -> None:
+    library, down, across = opencv(), to.height / to.rows, to.width / to.columns
+    above, before = max(int(to.top) - 1, 0), max(int(to.left) - 1, 0)
+    cells = cells[above : int(to.top + to.height) + 2, before : int(to.left + to.width) + 2]
+    top, left = to.top - above, to.left - before
     # Bilinear interpolation alone would pass over too many cells.
     if min(down, across) >= 2 or max(down, across) >= 3:
-        smaller = min(columns, box.shape[1]), min(rows, box.shape[0])
-        box = library.resize(box, smaller, interpolation=library.INTER_AREA)
-    library.resize(box, (columns, rows), out, interpolation=library.INTER_LINEAR)
-
-
-def _interpolate_planes(box: Array, out: Array) -> None:
-    dtype = out.dtype if out.dtype.char in _OPENCV_TYPES else np.dtype(np.float64)
-    plane = np.empty(out.shape[:2], dtype)
-    for others in np.ndindex(out.shape[2:]):
-        _interpolate(np.ascontiguousarray(box[:, :, *others], dtype), plane)
-        out[:, :, *others] = plane if out.dtype.kind in ("f", dtype.kind) else np.rint(plane)
+        fy, fx = 1 / max(int(down), 1), 1 / max(int(across), 1)
+        cells = library.resize(cells, None, fx=fx, fy=fy, interpolation=library.INTER_AREA)
+        top, down, left, across = top * fy, down * fy, left * fx, across * fx
+    # Not `resize`, whose box is whole cells: a shrunk JPEG would then be shifted against its mask.
+    centres = np.array([[across, 0, left + (across - 1) / 2], [0, down, top + (down - 1) / 2]])
+    flags = library.INTER_LINEAR | library.WARP_INVERSE_MAP
+    library.warpAffine(cells, centres, (to.columns, to.rows), out, flags, library.BORDER_REPLICATE)
