@@ -234,6 +234,7 @@ def compact(
     dataset: DatasetArgument,
     branch: BranchOption = None,
     engine: EngineOption = "local",
+    allow: AllowOption = None,
     single_writer: SingleWriterOption = False,
     as_json: JsonOption = False,
     storage_option: StorageOption = None,
@@ -242,7 +243,7 @@ def compact(
 
     Example: headrace compact s3://bucket/era5
     """
-    settings = {"branch": branch, "engine": engine, "single_writer": single_writer}
+    settings = {"branch": branch, "engine": engine, "allow": allow, "single_writer": single_writer}
     print_version(_lakehouse(dataset, storage_option, **settings).compact(), as_json)
 
 
@@ -301,6 +302,7 @@ def vacuum(
     ] = "30d",
     delete: Annotated[bool, typer.Option("--delete", help="Without it, only report.")] = False,
     engine: EngineOption = "local",
+    allow: AllowOption = None,
     single_writer: SingleWriterOption = False,
     as_json: JsonOption = False,
     storage_option: StorageOption = None,
@@ -309,7 +311,8 @@ def vacuum(
 
     Example: headrace vacuum s3://bucket/era5 --keep 90d --delete
     """
-    lakehouse = _lakehouse(dataset, storage_option, engine=engine, single_writer=single_writer)
+    settings = {"engine": engine, "allow": allow, "single_writer": single_writer}
+    lakehouse = _lakehouse(dataset, storage_option, **settings)
     print_vacuumed(lakehouse.vacuum(keep, delete=delete), as_json)
 
 

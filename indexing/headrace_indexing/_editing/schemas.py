@@ -18,6 +18,8 @@ def merged_schema(
     """`proposed` was made from `seen`. The steps along the growing dimension are left to do."""
     if base is None or base is seen:
         return proposed
+    if base.is_collection:
+        raise SourceError("It made a collection.")
     if (base.along, label_name(base)) != (proposed.along, label_name(proposed)):
         raise SourceError(f"It made the dataset grow along {label_name(base) or base.along!r}.")
     for dim, size in proposed.sizes.items():

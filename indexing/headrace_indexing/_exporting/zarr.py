@@ -22,6 +22,7 @@ from headrace._index.tree import Index
 from headrace._index.versions import Version
 from headrace._storage.location import Location, Prefixes
 from headrace._view import View
+from headrace._view.samples import refuse_collection
 from headrace_indexing._engines import make_engine
 from headrace_indexing._exporting.shards import needed_shards, shard_shape
 from headrace_indexing._writing.objects import at_once, exists, sizes_under
@@ -50,6 +51,7 @@ def export(
     zarr = require("zarr", "ingest", "Exporting")
     source = Location.parse(dataset, storage_options).allowing(allow)
     index, place = Index.open(source, version, branch), source.beside(os.fspath(target))
+    refuse_collection(index, "exporting to Zarr")
     _check_target(place, source)
     manifest, objects = index.manifest, dict[str, Any]()
     chosen = _chosen(manifest, [variables] if isinstance(variables, str) else variables)

@@ -60,7 +60,10 @@ class Config:
 
     def lakehouse_arguments(self) -> dict[str, Any]:
         names = ("dataset", "branch", "engine", "storage_options", "allow", "single_writer")
-        return {name: value for name, value in self.ingest_arguments().items() if name in names}
+        arguments = self.ingest_arguments()
+        if arguments.get("blocks"):
+            arguments["allow"] = [*arguments.get("allow", ()), arguments["blocks"]]
+        return {name: value for name, value in arguments.items() if name in names}
 
     def _expanded(self, value: Any, key: str) -> Any:
         """With environment variables filled in, so that a job file need hold no secret."""

@@ -57,6 +57,7 @@ class Transaction:
     ) -> None:
         self._dataset = with_home(Location.parse(dataset, storage_options).allowing(allow), blocks)
         self._base, self._engine = existing(self._dataset, branch), engine
+        _refuse_collection(self._base)
         self._manifest = self._base.manifest if self._base else None
         self._job = Job(self._dataset, self._base, "write", single_writer=single_writer)
         self._close = closer(self, self._job)
@@ -178,6 +179,14 @@ class Transaction:
             raise HeadraceError("This transaction has ended. Start another.")
 
 
+def _refuse_collection(index: Index | None) -> None:
+    if index is not None and index.manifest.is_collection:
+        raise HeadraceError(
+            f"{index.location} is a collection, and regions are written only in grids. Add or "
+            "replace samples with ingest, and correct their metadata with `headrace update`."
+        )
+
+
 def closer(owner: object, job: Job) -> weakref.finalize[[], object]:
     """Ends a job once: when called, or when its owner is dropped. A forked child leaves it be."""
     pid = os.getpid()
@@ -217,6 +226,7 @@ class _Commit:
             return None
         manifest = base.manifest if base else None
         try:
+            _refuse_collection(base)
             for new in self._new.values():
                 manifest = with_array(manifest, new, self._job.base is not None)
         except HeadraceError as error:

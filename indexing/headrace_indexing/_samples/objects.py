@@ -125,7 +125,9 @@ def plain_value(value: Any) -> bool | int | float | str | datetime.datetime | No
         return datetime.datetime.combine(value.date(), value.time())
     if isinstance(value, datetime.date):
         return datetime.datetime.combine(value, datetime.time())
-    raise TypeError(f"is a {type(value).__name__}, and not a picture, an array or a plain value")
+    raise TypeError(
+        f"is of the type {type(value).__name__}, and not a picture, an array or a plain value"
+    )
 
 
 def rows_of(table: pa.Table | pa.RecordBatch) -> Iterator[dict[str, Any]]:
