@@ -11,6 +11,7 @@ import torch
 
 from headrace._arrays import Array
 from headrace._errors import HeadraceError
+from headrace._format.encoding import Encoding
 from headrace._format.manifest import Variable
 from headrace._index.tree import Index
 from headrace._units import MIB
@@ -49,6 +50,14 @@ def variable_for(name: str, dtype: torch.dtype, shape: Sequence[int], tree: int 
     return Variable(name, tree, dims, _NUMPY_TYPES[kind], tuple(block[::-1]))
 
 
+def encoding_of(dtype: torch.dtype, variable: Variable) -> str | None:
+    """For floats, which hardly compress, one that takes their memory as it is."""
+    if dtype == torch.bfloat16:
+        return Encoding("<f4", ({"id": "bfloat16"},)).to_json()
+    stored = np.dtype(variable.dtype)
+    return Encoding(stored.str, ()).to_json() if stored.kind == "f" else None
+
+
 def stored_box(
     dtype: torch.dtype, offsets: Sequence[int], sizes: Sequence[int]
 ) -> tuple[list[int], list[int]]:
@@ -65,24 +74,22 @@ def as_stored(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.ndim else tensor[None]
 
 
-def to_numpy(tensor: torch.Tensor) -> Array:
-    """Every bit is kept: a bfloat16 is the upper half of a float32."""
-    tensor = tensor.cpu().contiguous()
-    if tensor.dtype == torch.bfloat16:
-        wide: Array = np.left_shift(tensor.view(torch.uint16).numpy(), 16, dtype="u4")
-        return wide.view("f4")
-    return (tensor if tensor.dtype in _NUMPY_TYPES else tensor.view(torch.uint8)).numpy()
-
-
 def as_numpy(tensor: torch.Tensor) -> Array:
-    """The memory of a tensor on the CPU, as `paste` takes it."""
+    """The memory of a tensor on the CPU, with integers for the types that NumPy lacks."""
     if tensor.dtype not in _NUMPY_TYPES:
         tensor = tensor.view(torch.uint16 if tensor.dtype == torch.bfloat16 else torch.uint8)
     return tensor.numpy()
 
 
+def widened(memory: Array, variable: Variable) -> Array:
+    """Every bit is kept: a bfloat16 is the upper half of a float32."""
+    if memory.dtype == variable.dtype:
+        return memory
+    return np.asarray(np.left_shift(memory, 16, dtype="u4").view("f4"))
+
+
 def paste(target: Array, values: Array) -> None:
-    """The inverse of `to_numpy`."""
+    """The inverse of `widened`."""
     if target.dtype == values.dtype:
         target[...] = values
     else:

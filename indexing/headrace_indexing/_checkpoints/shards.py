@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +15,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace._arrays import Array, box_slices, weighted_slices
-from headrace._format.encoding import Encoding, checksum
+from headrace._format.encoding import checksum
 from headrace._format.manifest import Variable
 from headrace._format.schema import BLOCK_LEVEL
 from headrace._index.tree import Index
 from headrace._storage.location import Location
 from headrace._storage.process import core_count
+from headrace_indexing._checkpoints.layout import widened
 from headrace_indexing._editing.blocks import rows_of
 from headrace_indexing._planning.shapes import interleave
 from headrace_indexing._regions.packing import PACK_BYTES, Packer, block_rows, with_columns
@@ -38,8 +39,8 @@ class Layout:
     variable: Variable
     tree: int
     edges: list[list[int]]
-    # Whether its blocks are worth compressing.
-    compresses: bool
+    # Of its blocks as they are in memory. None: they are compressed.
+    encoding: str | None
     # Of the previous step's variable of this name and type.
     old_tree: int | None
 
@@ -52,7 +53,7 @@ class Shard(NamedTuple):
     layout: Layout
     start: Sequence[int]
     shape: Sequence[int]
-    # Gives a box of it, in C order.
+    # Gives the memory of a box of it, in C order.
     values: Callable[[tuple[slice, ...]], Array]
 
 
@@ -131,14 +132,14 @@ def _write_pack(dataset: Location, job: str, old: pa.Table, blocks: Sequence[_Bl
         ends = (np.subtract(end, shard.start).tolist() for end in (start, stop))
         values = shard.values(box_slices(*ends))
         data: bytes | memoryview = values.reshape(-1).view(np.uint8).data
-        encoding = _raw(values.dtype.str)
-        if layout.compresses:
+        if (encoding := layout.encoding) is None:
             codecs, encoding = encoding_for(values.dtype.str, None)
             data = codecs.encode(values)
         digest = checksum(data)
         if before is not None and before[1] == (digest, len(data), encoding):
             kept[before[0]] = (layout.tree, node)
             continue
+        values = widened(values, layout.variable)
         # NumPy is slow at float16, and the statistics are the same.
         row = block_statistics(
             values.astype("f4") if values.dtype == "f2" else values, layout.variable
@@ -154,8 +155,3 @@ def _write_pack(dataset: Location, job: str, old: pa.Table, blocks: Sequence[_Bl
     trees, nodes = map(list, zip(*kept.values(), strict=True))
     reused = with_columns(old.take(list(kept)), tree=trees, node=nodes)
     return pa.concat_tables([block_rows(rows), reused])
-
-
-@lru_cache
-def _raw(dtype: str) -> str:
-    return Encoding(dtype, ()).to_json()

@@ -40,9 +40,6 @@ from headrace_indexing._writing.commit import Change, Job
 from headrace_indexing._writing.rows import in_key_order
 from headrace_indexing._writing.spine import segment_rows
 
-# Ordinary floats hardly compress. A bfloat16 is stored with two zero bytes, which vanish.
-_INCOMPRESSIBLE = (torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128)
-
 
 @dataclass(frozen=True)
 class _Assignment:
@@ -178,7 +175,8 @@ class _Save:
         old = self._job.base.manifest.variables.get(name) if self._job.base else None
         is_alike = old is not None and (old.dims, old.dtype) == (variable.dims, variable.dtype)
         old_tree = self._old_trees.get(name) if is_alike else None
-        layout = Layout(variable, next(self._trees), edges, dtype not in _INCOMPRESSIBLE, old_tree)
+        encoding = stored.encoding_of(dtype, variable)
+        layout = Layout(variable, next(self._trees), edges, encoding, old_tree)
         self._layouts[name] = layout
         return layout
 
@@ -214,7 +212,7 @@ def _next_step(base: Index | None) -> int:
 
 
 def _box(tensor: torch.Tensor, box: tuple[slice, ...]) -> Array:
-    return stored.to_numpy(tensor[box])
+    return stored.as_numpy(tensor[box].cpu().contiguous())
 
 
 def _description(step: int, metadata: Metadata, objects: Mapping[str, bytes]) -> dict[str, Any]:

@@ -125,6 +125,12 @@ def _unshuffle(data: Array, out: Array, codec: Codec) -> Array:
     return blosc_into(frame, out)
 
 
+def _widen_bfloat16(data: Array, out: Array, _: Codec) -> Array:
+    _check_size(2 * len(data), len(out))
+    np.left_shift(data.view("<u2"), 16, out=out.view("<u4"), dtype="u4")
+    return out
+
+
 def _tiff_differences(data: Array, out: Array, codec: Codec) -> Array:
     shape = (-1, codec["width"], codec["samples"])
     unsigned = np.dtype(codec["dtype"])
@@ -148,6 +154,7 @@ _COMPRESSORS: dict[str, _Decoder] = {
     "lz4": _lz4,
     "zlib": _inflate,
     "gzip": _inflate,
+    "bfloat16": _widen_bfloat16,
     "lzw": _by_imagecodecs,
     "lzf": _by_imagecodecs,
     "tiff_packbits": lambda data, out, _: _by_imagecodecs(data, out, {"id": "packbits"}),
