@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import struct
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -12,7 +14,8 @@ from headrace._arrays import Array
 from headrace._errors import require
 
 _MARKER = re.compile(rb"\xff[^\x00\xff]")
-_JFIF, _SCAN, _SEQUENTIAL_FRAMES = 0xE0, 0xDA, (0xC0, 0xC1)
+_JFIF, _SCAN, _RESTARTS, _SEQUENTIAL_FRAMES = 0xE0, 0xDA, 0xDD, (0xC0, 0xC1)
+_FRAME_SIZE = struct.Struct(">HH")
 _END = b"\xff\xd9"
 
 
@@ -34,6 +37,26 @@ def decode(data: Any, colours: str, least: tuple[int, int], out: Array | None) -
     return pixels
 
 
+def decode_top(data: Any, size: tuple[int, int], rows: int, shrink: int, out: Array) -> bool:
+    """Decode only the first `rows` of a JPEG of `size` into `out`, as RGB, if its layout allows.
+
+    No library stops early, so a copy's header says that the picture ends there.
+    """
+    copy = bytearray(data.data if isinstance(data, np.ndarray) else data)
+    starts = {kind: start for kind, start, _ in _segments(copy)}
+    frame = starts.get(_SEQUENTIAL_FRAMES[0])
+    if frame is None or _RESTARTS in starts or _FRAME_SIZE.unpack_from(copy, frame + 5) != size:
+        return False
+    _FRAME_SIZE.pack_into(copy, frame + 5, rows, size[1])
+    least = {"min_height": rows // shrink, "min_width": -(-size[1] // shrink)}
+    try:
+        _library().decode_jpeg(copy, "RGB", buffer=out, **least)
+    except ValueError as error:
+        # The first complaint is about the rows left over, so those before them were sound.
+        return "extraneous bytes before marker 0xd9" in str(error)
+    return True
+
+
 def cmyk_to_rgb(inks: Array) -> Array:
     """As Pillow does it: the inks are stored inverted, and no colour profile is applied."""
     pillow = require("PIL.Image", "pictures", "Decoding JPEG")
@@ -44,10 +67,7 @@ def cmyk_to_rgb(inks: Array) -> Array:
 def _without_quirks(data: bytes) -> bytes:
     """The file without what some cameras get wrong, none of which touches a pixel."""
     kept, at, is_sequential = [data[:2]], 2, False
-    # Searching skips stray bytes between segments.
-    while marker := _MARKER.search(data, at):
-        start, kind = marker.start(), marker[0][1]
-        at = start + 2 + int.from_bytes(data[start + 2 : start + 4], "big")
+    for kind, start, at in _segments(data):
         segment = data[start:at]
         is_sequential |= kind in _SEQUENTIAL_FRAMES
         if kind == _JFIF and segment[4:9] == b"JFIF\0":
@@ -56,7 +76,14 @@ def _without_quirks(data: bytes) -> bytes:
             # A sequential scan has all 64 coefficients, whatever it says.
             segment = segment[:-3] + b"\x00\x3f\x00"
         kept.append(segment)
-        if kind == _SCAN:
-            break
     scans, end, trailer = data[at:].partition(_END)
     return b"".join([*kept, scans.rstrip(b"\0"), end, trailer])
+
+
+def _segments(data: bytes | bytearray) -> Iterator[tuple[int, int, int]]:
+    """The kind, start and stop of each up to the first scan. Stray bytes are passed over."""
+    kind, stop = 0, 2
+    while kind != _SCAN and (marker := _MARKER.search(data, stop)):
+        start, kind = marker.start(), marker[0][1]
+        stop = start + 2 + int.from_bytes(data[start + 2 : start + 4], "big")
+        yield kind, start, stop

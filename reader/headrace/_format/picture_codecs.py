@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
@@ -28,6 +29,7 @@ _UPRIGHT: dict[int, Callable[[Array], Array]] = {
     7: lambda pixels: pixels.swapaxes(0, 1)[::-1, ::-1],
     8: lambda pixels: pixels.swapaxes(0, 1)[::-1],
 }
+_PLAIN_JPEG = {"id": "jpeg", "form": "rgb"}
 _PNG_DEPTH, _PNG_COLOUR_TYPE, _PNG_PALETTE = 24, 25, 3
 
 
@@ -52,16 +54,25 @@ def decode_picture(
     size: tuple[int, int],
     shrink: int = 1,
     room: Array | None = None,
+    needed_rows: int | None = None,
 ) -> Array:
     """The upright pixels of a picture of `size` rows and columns, perhaps as a view.
 
     A JPEG is decoded `shrink` (1, 2, 4 or 8) times smaller, rounded up, and into `room`, which is
-    bytes, if it can be. Damage, or another size, is a ValueError or a RuntimeError.
+    bytes, if it can be. Rows past `needed_rows` of the whole may then be left out.
+    Damage, or another size, is a ValueError or a RuntimeError.
     """
     orientation = codec.get("orientation", 1)
     rows, columns = turned(size, orientation)
     if rows * columns > MOST_PIXELS:
         raise ValueError(f"it claims more than the limit of {MOST_PIXELS:,} pixels")
+    if needed_rows and codec == _PLAIN_JPEG and room is not None:
+        # Whole blocks, and a margin because colours are interpolated from the rows below.
+        kept = -(-(needed_rows + 4 * shrink) // 8) * 8
+        shape = kept // shrink, -(-columns // shrink), 3
+        is_worth = kept < rows and math.prod(shape) <= len(room)
+        if is_worth and jpeg.decode_top(data, size, kept, shrink, room):
+            return room[: math.prod(shape)].reshape(shape)
     if codec["id"] == "jpeg":
         rows, columns = -(-rows // shrink), -(-columns // shrink)
         pixels = _jpeg(codec, data, (rows, columns), shrink, room)

@@ -57,7 +57,8 @@ def resample_picture(
         shrink = next((factor for factor in _SHRINKS if factor <= most), 1)
     if not hasattr(_this_thread, "room"):
         _this_thread.room = np.empty(_ROOM_BYTES, np.uint8)
-    pixels = decode_picture(codec, data, size, shrink, _this_thread.room)
+    needed_rows = int(to.top + to.height) + 2 * shrink
+    pixels = decode_picture(codec, data, size, shrink, _this_thread.room, needed_rows)
     if shrink > 1:
         above, before = overhang(codec, size, shrink)
         box = to.top + above, to.left + before, to.height, to.width
