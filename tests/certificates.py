@@ -11,9 +11,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 class Authority:
     """Its own certificate is in the file `path`."""
 
-    def __init__(self, path):
-        self.path, self._key = path, ec.generate_private_key(ec.SECP256R1())
-        path.write_bytes(self._sign("authority", self._key, x509.BasicConstraints(True, None)))
+    def __init__(self, path, name="authority"):
+        self.path, self._name, self._key = path, name, ec.generate_private_key(ec.SECP256R1())
+        path.write_bytes(self._sign(name, self._key, x509.BasicConstraints(True, None)))
 
     def issue(self, name):
         """A file with a key, and its certificate for localhost and 127.0.0.1."""
@@ -30,7 +30,7 @@ class Authority:
     def _sign(self, name, key, extension):
         now = datetime.now(UTC)
         builder = x509.CertificateBuilder(
-            issuer_name=x509.Name.from_rfc4514_string("CN=authority"),
+            issuer_name=x509.Name.from_rfc4514_string(f"CN={self._name}"),
             subject_name=x509.Name.from_rfc4514_string(f"CN={name}"),
             public_key=key.public_key(),
             serial_number=x509.random_serial_number(),

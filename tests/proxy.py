@@ -17,7 +17,8 @@ class Proxy:
     def __init__(self, port, delay=0.0, host="127.0.0.1"):
         self._target, self._delay = ("127.0.0.1", port), delay
         self._listener = socket.create_server((host, 0))
-        self.address = f"{host}:{self._listener.getsockname()[1]}"
+        self.port = self._listener.getsockname()[1]
+        self.address = f"{host}:{self.port}"
         self.connections = 0
 
     def __enter__(self):

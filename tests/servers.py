@@ -91,7 +91,7 @@ def running(command, port, log, host="127.0.0.1", **environment):
             env={**os.environ, **OFFLINE_ENVIRONMENT, **environment},
         )
     try:
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 300
         while True:
             with socket.socket() as probe:
                 if probe.connect_ex((host, port)) == 0:
