@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the programs that the tests and benchmarks start: Java, nginx, MinIO, a GCS emulator,
-# Cassandra, Airflow and Beam.
+# Cassandra, Chromium, Airflow and Beam.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 services=$PWD/.services
@@ -9,6 +9,7 @@ mkdir -p "$services/bin"
 has() { PATH=$services/bin:$PATH:/usr/sbin command -v "$1" >/dev/null; }
 
 debian=()
+has chromium || debian+=(chromium)
 has java || debian+=(default-jre-headless)
 has mvn || debian+=(maven)
 has nginx || debian+=(nginx-light)
@@ -65,4 +66,4 @@ if ! cat $requirements pyproject.toml | cmp -s - "$services/beam/installed.txt";
     --editable '.[ingest]'
   cat $requirements pyproject.toml >"$services/beam/installed.txt"
 fi
-echo "Java, nginx, MinIO, the GCS emulator, Cassandra, Airflow and Beam are installed."
+echo "Java, nginx, MinIO, the GCS emulator, Cassandra, Chromium, Airflow and Beam are installed."
