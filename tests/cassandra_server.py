@@ -1,12 +1,15 @@
 """A real Apache Cassandra on loopback, from the jars that `make services` installs."""
 
 import json
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.servers import ROOT, Missing, free_port, program, running
 
 JARS = ROOT / ".services/cassandra"
+PASSWORD = "dummy-secret-4567"
+LOGIN = {"username": "trainer", "password": PASSWORD}
 QUICK_START = ("-Xmx768m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC")
 _OPENED = [
     "jdk.management/com.sun.management.internal",
@@ -79,6 +82,21 @@ class Cassandra:
     def stop(self):
         self._running.close()
 
+    def connect(self):
+        """A session of cassandra-driver. The first role is made a moment after the port opens."""
+        from cassandra.auth import PlainTextAuthProvider
+        from cassandra.cluster import Cluster, NoHostAvailable
+
+        deadline, login = time.monotonic() + 60, PlainTextAuthProvider("cassandra", "cassandra")
+        options = {"auth_provider": login, "protocol_version": 4, "schema_metadata_enabled": False}
+        while True:
+            try:
+                return Cluster([self.host], self.port, **options).connect()
+            except NoHostAvailable:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.2)
+
     def _configuration(self):
         seeds = [{"seeds": f"127.0.0.1:{self.storage_port}"}]
         return {
@@ -101,3 +119,32 @@ class Cassandra:
             "auto_snapshot": False,
             **self._settings,
         }
+
+
+@contextmanager
+def secured(folder):
+    """A node that asks for LOGIN, and offers TLS under its `authority`. `viewer` may only read."""
+    from tests.certificates import Authority
+
+    authority = Authority(folder / "authority.pem")
+    settings = {
+        "authenticator": "PasswordAuthenticator",
+        "authorizer": "CassandraAuthorizer",
+        "client_encryption_options": {
+            "enabled": True,
+            "optional": True,
+            "require_client_auth": True,
+            "ssl_context_factory": {
+                "class_name": "org.apache.cassandra.security.PEMBasedSslContextFactory"
+            },
+            "keystore": authority.issue("server"),
+            "truststore": str(authority.path),
+        },
+    }
+    with Cassandra(folder, settings) as server:
+        server.authority, session = authority, server.connect()
+        for role, rights in (("trainer", "ALL PERMISSIONS"), ("viewer", "SELECT")):
+            session.execute(f"CREATE ROLE {role} WITH LOGIN = true AND PASSWORD = '{PASSWORD}'")
+            session.execute(f"GRANT {rights} ON ALL KEYSPACES TO {role}")
+        session.cluster.shutdown()
+        yield server

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import headrace
 from headrace_indexing import ingest
-from tests import servers
+from tests import cassandra_server, servers
 from tests.files import write_netcdf
 
 os.environ.update(servers.OFFLINE_ENVIRONMENT)
@@ -99,6 +99,11 @@ def spark(java):
     session = session_for("s3", "gs")
     yield session
     session.stop()
+
+
+@pytest.fixture(scope="session")
+def cassandra(java, tmp_path_factory):
+    yield from started(cassandra_server.secured(tmp_path_factory.mktemp("cassandra")))
 
 
 @pytest.fixture(scope="session")

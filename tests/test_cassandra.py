@@ -9,7 +9,6 @@ import pickle
 import shutil
 import subprocess
 import sys
-import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -18,84 +17,34 @@ import numcodecs
 import numpy as np
 import pyarrow.dataset
 import pytest
-from cassandra.auth import PlainTextAuthProvider
-from cassandra.cluster import Cluster, NoHostAvailable
 from PIL import Image
 from torch.utils.data import DataLoader
 
 import headrace
 from headrace import HeadraceError
 from headrace_indexing import Lakehouse, Transaction, ingest, repoint
-from tests.cassandra_server import Cassandra
+from tests.cassandra_server import LOGIN, PASSWORD, Cassandra
 from tests.certificates import Authority
-from tests.conftest import started
 from tests.files import origins
 from tests.lake import BLOCK, SOAK, between, check, files_of, packs_of, write_days
 from tests.proxy import Proxy
 
-PASSWORD = "dummy-secret-4567"
-LOGIN = {"username": "trainer", "password": PASSWORD}
 FIELD_BLOCK = {"time": 2, "y": 4, "x": 5}
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 
 @pytest.fixture(scope="module")
-def authority(tmp_path_factory):
-    return Authority(tmp_path_factory.mktemp("tls") / "authority.pem")
-
-
-@pytest.fixture(scope="module")
-def server(java, authority, tmp_path_factory):
-    settings = {
-        "authenticator": "PasswordAuthenticator",
-        "authorizer": "CassandraAuthorizer",
-        "client_encryption_options": {
-            "enabled": True,
-            "optional": True,
-            "require_client_auth": True,
-            "ssl_context_factory": {
-                "class_name": "org.apache.cassandra.security.PEMBasedSslContextFactory"
-            },
-            "keystore": authority.issue("server"),
-            "truststore": str(authority.path),
-        },
-    }
-    yield from started(Cassandra(tmp_path_factory.mktemp("cassandra"), settings))
-
-
-def connect(server):
-    """It retries, since the first role is made a moment after the port opens."""
-    deadline, login = time.monotonic() + 60, PlainTextAuthProvider("cassandra", "cassandra")
-    while True:
-        try:
-            return Cluster(
-                [server.host],
-                server.port,
-                auth_provider=login,
-                protocol_version=4,
-                schema_metadata_enabled=False,
-            ).connect()
-        except NoHostAvailable:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.2)
-
-
-@pytest.fixture(scope="module")
-def cql(server):
-    session = connect(server)
-    for role, rights in (("trainer", "ALL PERMISSIONS"), ("viewer", "SELECT")):
-        session.execute(f"CREATE ROLE {role} WITH LOGIN = true AND PASSWORD = '{PASSWORD}'")
-        session.execute(f"GRANT {rights} ON ALL KEYSPACES TO {role}")
+def cql(cassandra):
+    session = cassandra.connect()
     yield session.execute
     session.cluster.shutdown()
 
 
 @pytest.fixture(scope="module")
-def home(server, cql):
+def home(cassandra):
     """Every test's dataset shares this keyspace, as users' do."""
-    return f"cassandra://127.0.0.1:{server.port}/lake"
+    return f"cassandra://127.0.0.1:{cassandra.port}/lake"
 
 
 @pytest.fixture(scope="module")
@@ -284,9 +233,9 @@ def test_verify_names_damaged_and_missing_rows(home, access, cql, tmp_path, monk
         Lakehouse(dataset, allow=home, storage_options=LOGIN | {"password": "x"}).verify()
 
 
-def test_no_host_is_contacted_unless_it_is_allowed(server, stored, home, field, tmp_path):
+def test_no_host_is_contacted_unless_it_is_allowed(cassandra, stored, home, field, tmp_path):
     dataset = shutil.copytree(stored, tmp_path / "ds")
-    with Proxy(server.port) as other:
+    with Proxy(cassandra.port) as other:
         moved = f"cassandra://{other.address}/lake"
         repoint(dataset, home, moved)
         lake = Lakehouse(dataset, allow=home, storage_options=LOGIN)
@@ -306,7 +255,7 @@ def test_no_host_is_contacted_unless_it_is_allowed(server, stored, home, field, 
         assert other.connections > 0
 
 
-def test_vacuum_follows_a_keyspace_that_has_moved(server, home, cql, tmp_path):
+def test_vacuum_follows_a_keyspace_that_has_moved(cassandra, home, cql, tmp_path):
     dataset, moved = tmp_path / "ds", home.replace("127.0.0.1", "localhost")
     ingest(write_days(tmp_path, range(4)), dataset, blocks=home, storage_options=LOGIN)
     old = tickets_of(dataset)
@@ -345,7 +294,9 @@ def test_passwords_are_checked_and_never_kept(stored, home, access, tmp_path, ca
     assert PASSWORD not in repr(kept)
 
 
-def test_tls_verifies_the_server(server, stored, home, field, authority, tmp_path):
+def test_tls_verifies_the_server(cassandra, stored, home, field, tmp_path):
+    authority = cassandra.authority
+
     def read(host=None, **options):
         url = f"cassandra://{host}/lake" if host else home
         client = dict.fromkeys(["tls_cert", "tls_key"], authority.issue("client"))
@@ -357,12 +308,12 @@ def test_tls_verifies_the_server(server, stored, home, field, authority, tmp_pat
     bundle.write_bytes(Authority(bundle, "other").path.read_bytes() + authority.path.read_bytes())
     read()
     read(tls_ca=bundle)
-    read(f"localhost:{server.port}", tls_verify="name")
+    read(f"localhost:{cassandra.port}", tls_verify="name")
     for mode in ("address", "name", "authority"):
         with pytest.raises(HeadraceError, match=r"TLS failed.*InvalidPeerCert"):
             read(tls_ca=namesake, tls_verify=mode)
     with (
-        Proxy(server.port, host="127.0.0.2") as unnamed,
+        Proxy(cassandra.port, host="127.0.0.2") as unnamed,
         pytest.raises(HeadraceError, match=r"TLS failed.*IdentityMismatch"),
     ):
         read(unnamed.address)
@@ -412,16 +363,16 @@ def test_bad_urls(field_file, tmp_path, blocks, cause):
     assert not (tmp_path / "ds").exists()
 
 
-def test_an_epoch_and_a_write_survive_a_restart(server, stored, field, home, access, tmp_path):
+def test_an_epoch_and_a_write_survive_a_restart(cassandra, stored, field, home, access, tmp_path):
     windows = headrace.open(stored, **access).query(window=FIELD_BLOCK)
     batches = windows.to_numpy(2, shuffle=True, memory="20kB", mixing=4)
     stream, writing = iter(batches), Transaction(tmp_path, blocks=home, storage_options=LOGIN)
     writing.create("v", dict(zip("tyx", field.shape, strict=True)), "f4")[:] = field
     first = next(stream)
-    server.stop()
+    cassandra.stop()
     with ThreadPoolExecutor() as pool:
         rest, committing = pool.submit(list, stream), pool.submit(writing.commit)
-        server.start()
+        cassandra.start()
         delivered = [first, *rest.result()]
         committing.result()
     assert batches.metrics()["retries"] > 0
@@ -437,7 +388,7 @@ def test_each_read_goes_straight_to_the_node_that_has_its_rows(java, tmp_path):
     with ExitStack() as stack:
         first = stack.enter_context(Cassandra(tmp_path / "first"))
         second = stack.enter_context(Cassandra(tmp_path / "second", joins=first))
-        session = connect(first)
+        session = first.connect()
         stack.callback(session.cluster.shutdown)
         one_copy = "{'class': 'NetworkTopologyStrategy', 'replication_factor': 1}"
         session.execute(f"CREATE KEYSPACE halves WITH replication = {one_copy}")
