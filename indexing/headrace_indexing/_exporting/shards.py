@@ -10,7 +10,8 @@ from headrace._arrays import Array, ceil_div, expand_boxes
 from headrace._errors import HeadraceError
 from headrace._format.manifest import Variable
 from headrace._format.schema import BLOCK_LEVEL
-from headrace._index.tree import Index, join_nodes
+from headrace._index.nodes import join_nodes
+from headrace._index.tree import Index
 from headrace._storage.fetcher import Fetcher
 from headrace_indexing._planning import shapes
 

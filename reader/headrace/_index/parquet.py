@@ -20,9 +20,11 @@ from headrace._format.schema import (
     EXACT_COLUMNS,
     HISTOGRAM_COLUMNS,
     KEY_COLUMNS,
+    MANIFEST_LEVEL,
     ROW_SCHEMA,
     TILE_COLUMNS,
 )
+from headrace._index.nodes import NodeColumns
 from headrace._storage.delta_log import Snapshot
 from headrace._storage.fetcher import Fetcher
 from headrace._storage.read import Read
@@ -72,10 +74,14 @@ class RowGroup:
         if np.any(np.diff(order) != 1):
             table, keys = table.take(order), [key[order] for key in keys]
         starts = run_starts(keys[0], keys[1]).tolist()
-        self.tables = {
-            (int(keys[0][start]), int(keys[1][start])): table.slice(start, stop - start)
+        self.columns = NodeColumns(table)
+        # By level and tree.
+        self.trees = {
+            (int(keys[0][start]), int(keys[1][start])): slice(start, stop)
             for start, stop in zip(starts, [*starts[1:], len(table)], strict=False)
         }
+        rows = self.trees.get((MANIFEST_LEVEL, 0))
+        self.manifests = table["document"][rows] if rows else ()
         self.converted: dict[tuple[int, int], Array] = {}
         self.glanced: set[tuple[int, int]] = set()
         # Room for the converted rows too.

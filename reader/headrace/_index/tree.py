@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,54 +14,19 @@ from headrace._arrays import Array, expand_ranges, offsets, run_starts
 from headrace._errors import StorageError
 from headrace._format.manifest import Manifest, Variable
 from headrace._format.schema import (
-    COUNT_COLUMNS,
     FANOUT,
     FANOUT_BITS,
     INDEX_FOLDER,
     MANIFEST_LEVEL,
 )
+from headrace._index.nodes import NodeColumns, join_nodes, node_dtype
 from headrace._index.parquet import IndexFiles, RowGroup
 from headrace._index.versions import Version, branch_of, resolve
 from headrace._storage.delta_log import Snapshot, load_snapshot
 from headrace._storage.fetcher import Fetcher
 from headrace._storage.location import Location
 
-_INTEGER_FIELDS = (
-    "level",
-    "node",
-    "child_tree",
-    "child_level",
-    *COUNT_COLUMNS,
-    "offset",
-    "checksum",
-    "group",
-    "row",
-)
-_FLOAT_FIELDS = ("min", "max", "sum", "m2")
-# Held as numbers into `Index.texts`; 0 is NULL.
-_TEXT_FIELDS = ("store", "key", "encoding")
 _FIRST_NODE = np.array([[0, 1]])
-
-
-@cache
-def node_dtype(rank: int) -> np.dtype[Any]:
-    """Index rows in memory. Boxes are in dataset positions, and NULL floats are NaN."""
-    return np.dtype(
-        [
-            ("start", np.int64, (rank,)),
-            ("stop", np.int64, (rank,)),
-            *((name, np.int64) for name in (*_INTEGER_FIELDS, *_TEXT_FIELDS)),
-            # Which of its block's tiles a node is, if it is one.
-            ("tile", np.int64),
-            *((name, np.float64) for name in _FLOAT_FIELDS),
-        ]
-    )
-
-
-def join_nodes(parts: list[Array]) -> Array:
-    # As raw records, since NumPy is slow at matching up the fields.
-    dtype = parts[0].dtype
-    return np.concatenate([part.view(f"V{dtype.itemsize}") for part in parts]).view(dtype)
 
 
 class Index:
@@ -133,8 +97,7 @@ class Index:
                     if "404" in str(error):
                         self.check_retained()
                     raise
-            tables = [group.tables.get((MANIFEST_LEVEL, 0)) for group in groups]
-            documents = [text for found in tables if found for text in found["document"]]
+            documents = [text for group in groups for text in group.manifests]
             if len(documents) != 1:
                 raise self._damaged(f"it has {len(documents)} manifests instead of one")
             self._manifest = Manifest.from_json(documents[0].as_py(), str(self.location))
@@ -186,21 +149,22 @@ class Index:
     ) -> Array:
         """Rows of one level and tree in some row groups, by rising node: those wanted, at least."""
         parts = [np.empty(0, node_dtype(len(variable.dims)))]
-        for group in filter(lambda group: key in group.tables, groups):
-            table, converted = group.tables[key], group.converted.get(key)
-            if converted is None and key not in group.glanced and len(table) > FANOUT:
+        for group in filter(lambda group: key in group.trees, groups):
+            rows, converted = group.trees[key], group.converted.get(key)
+            count = rows.stop - rows.start
+            if converted is None and key not in group.glanced and count > FANOUT:
                 # A search wants a few rows once. A loader comes back for all.
                 group.glanced.add(key)
-                first, last = np.searchsorted(np.asarray(table["node"]), ranges).T
-                start, stop = (
-                    first[last > first].min(initial=len(table)),
-                    last[last > first].max(initial=0),
-                )
-                if stop - start <= len(table) // 2:
-                    parts += [self.convert(table[start:stop], key[1], variable)] if stop else []
+                first, last = np.searchsorted(group.columns.numbers["node"][rows], ranges).T
+                start = int(first[last > first].min(initial=count))
+                stop = int(last[last > first].max(initial=0))
+                if stop - start <= count // 2:
+                    some = slice(rows.start + start, rows.start + stop)
+                    parts += [self._placed(group.columns, some, key[1], variable)] if stop else []
                     continue
             if converted is None:
-                converted = group.converted[key] = self.convert(table, key[1], variable)
+                converted = self._placed(group.columns, rows, key[1], variable)
+                group.converted[key] = converted
             parts.append(converted)
         if len(parts) <= 2:
             return parts[-1]
@@ -211,29 +175,13 @@ class Index:
 
     def convert(self, table: pa.Table, tree: int, variable: Variable) -> Array:
         """Rows of one tree as nodes."""
-        rank = len(variable.dims)
-        nodes = np.zeros(len(table), node_dtype(rank))
-        # A column of NULLs stays 0.
-        present = {name: table[name] for name in _INTEGER_FIELDS + _TEXT_FIELDS}
-        present = {name: found for name, found in present.items() if found.null_count < len(table)}
-        for name in present.keys() & _INTEGER_FIELDS:
-            column = present[name]
-            nodes[name] = np.asarray(column.fill_null(0) if column.null_count else column)
-        for name in _FLOAT_FIELDS:
-            nodes[name] = np.asarray(table[name])
-        for name in ("start", "stop"):
-            nodes[name] = np.asarray(table[name].combine_chunks().flatten()).reshape(-1, rank)
-        for name in filter(present.__contains__, _TEXT_FIELDS):
-            encoded = table[name].combine_chunks().dictionary_encode()
-            numbers = [*map(self._text_number, encoded.dictionary.to_pylist()), 0]
-            nodes[name] = np.array(numbers)[np.asarray(encoded.indices.fill_null(-1))]
-        # Negative marks children in the node's own tree, one level down.
-        own_tree = np.asarray(table["child_tree"].is_null())
-        nodes["child_tree"][own_tree] = -tree
-        nodes["child_level"][own_tree] = nodes["level"][own_tree] - 1
+        return self._placed(NodeColumns(table), slice(0, len(table)), tree, variable)
+
+    def _placed(self, columns: NodeColumns, rows: slice, tree: int, variable: Variable) -> Array:
+        nodes = columns.nodes(rows, tree, len(variable.dims), self._text_number)
         if self.manifest.along in variable.dims:
             axis = variable.dims.index(self.manifest.along)
-            segments, inverse = np.unique(np.asarray(table["segment"]), return_inverse=True)
+            segments, inverse = np.unique(columns.segments[rows], return_inverse=True)
             positions = np.array([self.manifest.segment_positions[id] for id in segments.tolist()])
             nodes["start"][:, axis] += positions[inverse]
             nodes["stop"][:, axis] += positions[inverse]

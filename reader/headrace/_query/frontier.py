@@ -17,7 +17,7 @@ from headrace._arrays import (
 )
 from headrace._format.schema import BLOCK_LEVEL
 from headrace._index.detail import TILE_LEVEL
-from headrace._index.tree import join_nodes
+from headrace._index.nodes import join_nodes
 from headrace._reading.overlaps import Lookup, Overlaps
 
 _PAIRS_TO_OPEN_AT_ONCE = 1 << 14

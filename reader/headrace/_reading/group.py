@@ -82,11 +82,25 @@ class Pieces:
         self.blocks.used(self._block[piece])
 
 
-def _slices(starts: Array, stops: Array, steps: list[int]) -> list[tuple[slice, ...]]:
-    """Few of the boxes differ, so equal ones share one tuple."""
+class _SlicesOnDemand:
+    """Thousands of slices that are held at once set off full garbage collections."""
+
+    def __init__(self, starts: Array, stops: Array, steps: list[int]) -> None:
+        self._ends, self._steps = np.stack([starts, stops], axis=1), steps
+
+    def __getitem__(self, box: int) -> tuple[slice, ...]:
+        return box_slices(*self._ends[box].tolist(), self._steps)
+
+
+def _slices(
+    starts: Array, stops: Array, steps: list[int]
+) -> list[tuple[slice, ...]] | _SlicesOnDemand:
+    """Where few of the boxes differ, equal ones share one tuple."""
     ends = np.ascontiguousarray(np.hstack([starts, stops]))
     keys = ends.view(f"V{ends.itemsize * ends.shape[1]}").ravel().tolist()
     examples = dict(zip(keys, range(len(keys)), strict=True))
+    if len(examples) > len(keys) // 4:
+        return _SlicesOnDemand(starts, stops, steps)
     known = {
         key: box_slices(starts[at].tolist(), stops[at].tolist(), steps)
         for key, at in examples.items()

@@ -10,7 +10,8 @@ from headrace._arrays import Array, expand_ranges, offsets, weighted_slices
 from headrace._format.manifest import Variable
 from headrace._format.schema import BLOCK_LEVEL
 from headrace._index.detail import tiles_of
-from headrace._index.tree import Index, join_nodes
+from headrace._index.nodes import join_nodes
+from headrace._index.tree import Index
 from headrace._lazy import cached_property
 from headrace._reading.buffers import Spares
 from headrace._reading.grid import Grid

@@ -179,7 +179,9 @@ def _run(
                 one(group, region)
         return sum(len(some) for _, some in claim)
 
-    each = min(max(_TASK_BYTES // max(region_bytes, 1), 1), 256)
+    # Longer tasks mean fewer hand-overs, and threads that fill different pages.
+    task_bytes = min(max(regions * region_bytes // 32, _TASK_BYTES), 4 * _TASK_BYTES)
+    each = min(max(task_bytes // max(region_bytes, 1), 1), 256)
     fitting = max(_MEMORY // max(region_bytes, 1), 1)
     threads = min(core_count(), MOST_THREADS, -(-regions // each), fitting)
     limits = Limits(each, threads, results_ahead=4 * threads, memory=memory)
