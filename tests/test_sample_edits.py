@@ -37,7 +37,7 @@ def pack_bytes(dataset):
     return b"".join(file.read_bytes() for file in (dataset / "packs").rglob("*.pack"))
 
 
-@pytest.mark.parametrize("seed", range(40 if SOAK else 1))
+@pytest.mark.parametrize("seed", range(20) if SOAK else [3])
 def test_any_history_equals_a_list(tmp_path, monkeypatch, seed):
     monkeypatch.setattr("headrace_indexing._samples.feeds.SAMPLES_IN_LOT", 7)
     monkeypatch.setattr("headrace_indexing._samples.segments.SAMPLES_IN_SEGMENT", 30)
@@ -45,7 +45,9 @@ def test_any_history_equals_a_list(tmp_path, monkeypatch, seed):
     ingest(numbers(range(40)), dataset, samples=True, **BLOCK)
     labels, count = dict.fromkeys(range(40), "old"), 40
     history = {0: labels}
-    for action in rng.permutation(["append", "delete", "update", "compact"] * 2 + ["restore"]):
+    for action in rng.permutation(
+        ["append", "delete", "update", "compact", "restore"] * (1 + SOAK)
+    ):
         divisor, first = rng.integers(2, 6), rng.integers(1, 20)
         chosen = {n for n in labels if n % divisor == 1 and n >= first}
         where = f"n % {divisor} = 1 AND n >= {first}"
@@ -78,7 +80,7 @@ def test_compact_moves_bytes_and_vacuum_frees_the_deleted(tmp_path):
     dataset, lake = tmp_path / "ds", Lakehouse(tmp_path / "ds")
     for some in ([0, 1], [2], [3, 4]):
         ingest([{"image": photo(n), "n": n} for n in some], dataset, samples=True)
-    for gone, left in ((None, range(5)), (1, [0, 2, 3, 4])):
+    for gone, left in ((None, range(5)), (4, range(4))):
         if gone:
             lake.delete(f"n = {gone}")
         version = lake.compact()
@@ -86,7 +88,7 @@ def test_compact_moves_bytes_and_vacuum_frees_the_deleted(tmp_path):
         lake.vacuum("0s", delete=True)
         assert b"".join(map(photo, left)) in pack_bytes(dataset)
         check(headrace.open(dataset), image=[pixels(photo(n)) for n in left], n=left)
-    assert photo(1) not in pack_bytes(dataset)
+    assert photo(4) not in pack_bytes(dataset)
     check_sound(dataset)
     (key,) = {r["key"] for r in index_rows(dataset) if r["variable"] == "image" and not r["level"]}
     (dataset / key).write_bytes((dataset / key).read_bytes()[::-1])

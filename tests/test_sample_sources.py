@@ -4,6 +4,7 @@ import datetime
 import io
 import json
 import os
+import re
 import tracemalloc
 import unicodedata
 
@@ -81,6 +82,12 @@ def test_a_folder_from_the_command_line(tmp_path):
     assert ingest(folder, dataset, samples=True).added == []
     with pytest.raises(HeadraceError, match=r"is a collection\. Pass --samples"):
         ingest(folder, dataset)
+
+
+def test_a_name_that_is_not_utf8(tmp_path):
+    folder = write(tmp_path / "in", {os.fsdecode(b"caf\xe9.jpg"): photo(0)})
+    for _ in range(2):
+        check(collected(folder, tmp_path / "ds"), key=["caf\\udce9.jpg"])
 
 
 def test_a_job_file(tmp_path):
@@ -204,6 +211,7 @@ def test_manifests_as_people_save_them(pairs):
         f"Pets\n\n{german}".replace("\n", "\r\n").encode("cp1252"),
         CLEAN.replace("/", "\\").replace(",", "\t").encode("utf-16"),
         "\n".join([header, *rows[::-1]]).replace("in/", f"{pairs}/in/").encode("utf-8-sig"),
+        re.sub(r"(?m)^([^,]*),([^,]*)", r"\2,\1", CLEAN.replace(header, header.upper())),
     ):
         result = ingest(write(pairs, {"n.csv": content}) / "n.csv", pairs / "ds", samples=True)
         assert (result.version, len(result.skipped)) == (0, 2)
@@ -224,6 +232,25 @@ def test_manifests_as_people_save_them(pairs):
 )
 def test_faulty_manifests(pairs, content, message):
     refused(message, write(pairs, {"m.csv": content}) / "m.csv", pairs / "ds")
+
+
+def test_a_number_that_is_mistyped_is_named(pairs):
+    table = "image,score\nin/0.jpg,-0.5\nin/0.jpg,2\nin/0.jpg,#DIV/0!\n"
+    with pytest.warns(HeadraceWarning, match="is text, since line 4 has '#DIV/0!'"):
+        ingest(write(pairs, {"m.csv": table}) / "m.csv", pairs / "ds", samples=True, dry_run=True)
+
+
+@pytest.mark.parametrize("shape", [(301, 219), (256, 256)])
+def test_statistics_of_large_pictures(tmp_path, shape):
+    values = np.random.default_rng(0).integers(0, 40, shape, "u1") * 6
+    ingest([{"mask": Image.fromarray(values)}], tmp_path / "ds", samples=True)
+    (row,) = [r for r in index_rows(tmp_path / "ds") if r["variable"] == "mask" and not r["level"]]
+    wide, (bins, counts) = values.astype("i8"), np.unique(values, return_counts=True)
+    assert (row["min"], row["max"], row["nonzero"]) == (0, 234, np.count_nonzero(values))
+    assert row["sum"] == int(row["int_sum"]) == wide.sum()
+    assert int(row["int_squares"]) == (wide**2).sum()
+    assert row["m2"] == pytest.approx(wide.var() * wide.size, 1e-12)
+    assert (row["bins"], row["bin_counts"]) == (bins.tolist(), counts.tolist())
 
 
 def test_parquet_manifests(pairs):
@@ -285,6 +312,10 @@ def test_dicts(tmp_path):
     ]:
         refused(message, [first | change], tmp_path / "ds")
     refused("A sample is a dict", [(photo(0), "cat")], tmp_path / "ds")
+    refused("no variable 'imgae'.*'image'", [first], tmp_path / "new", variables="imgae")
+    refused("an append keeps that", [first], tmp_path / "ds", block={"y": 2})
+    marked = [{"v": np.ma.masked_equal([1, 2], 1)}, {"v": [1]}]
+    refused("sample 1 .* holds 1 as a value", marked, tmp_path / "new")
     refused("no samples", iter(()), tmp_path / "new")
     refused("pathlib.Path", [{"image": str(tmp_path / "a.jpg")}], tmp_path / "new")
     refused("no column.*'at'", [first], tmp_path / "new", order_by="att")

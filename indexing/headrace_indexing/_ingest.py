@@ -23,9 +23,8 @@ from headrace_indexing._planning.detail import Detail
 from headrace_indexing._planning.manifests import next_manifest
 from headrace_indexing._planning.tasks import Target, Task, plan_tasks
 from headrace_indexing._samples.adding import Outcome
-from headrace_indexing._samples.finding import Search
 from headrace_indexing._samples.ingesting import Request, Sources, add_samples
-from headrace_indexing._samples.model import Form, Rules
+from headrace_indexing._samples.model import Form, Rules, Search
 from headrace_indexing._samples.schema import Storing, is_picture
 from headrace_indexing._sources.digest import digest_of
 from headrace_indexing._sources.files import SourceFile

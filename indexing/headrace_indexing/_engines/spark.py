@@ -152,7 +152,7 @@ def _on_executor(function: Callable[[Item], Result], done: Any, item: Item) -> R
         result = function(item)
     except HeadraceError as error:
         # Spark passes on only the text of a traceback.
-        message = base64.b64encode(str(error).encode()).decode()
+        message = base64.b64encode(str(error).encode(errors="backslashreplace")).decode()
         raise RuntimeError(f"{error} <headrace-error {type(error).__name__} {message}>") from None
     done.add(1)
     return result

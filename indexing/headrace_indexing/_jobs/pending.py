@@ -13,8 +13,8 @@ from headrace_indexing._growing import existing, not_yet_taken
 from headrace_indexing._jobs.config import Config, Interval
 from headrace_indexing._jobs.model import moment
 from headrace_indexing._planning.patterns import Pattern
-from headrace_indexing._samples.finding import Search, has_files
-from headrace_indexing._samples.ingesting import find_in
+from headrace_indexing._samples.finding import find_entries, has_files
+from headrace_indexing._samples.model import Search
 from headrace_indexing._samples.taken import news_in
 from headrace_indexing._sources.files import SourceFile
 from headrace_indexing._sources.finding import NoSources
@@ -84,9 +84,10 @@ def _pending_samples(
         pattern=Pattern.parse(pattern) if pattern else None,
         group_by=tuple(arguments.get("group_by") or ()),
         variables=variables,
+        base=base,
     )
     present = at_once(lambda source: has_files(source, search), given)
-    found = find_in(list(itertools.compress(given, present)), search, base)
+    found = find_entries(list(itertools.compress(given, present)), search)
     news = news_in(found.entries, base, variables, config.job.replace)
     files = [url for entry in (*news.entries, *news.corrections) for url in entry.records]
     return Pending(

@@ -53,7 +53,7 @@ def next_manifest(
     trees = itertools.count(max((found.tree for found in variables.values()), default=0) + 1)
     for name, patchwork in assembly.variables.items():
         if name in base.variables:
-            _check_same_block(base, variables[name], {} if in_place else block)
+            check_same_block(base, variables[name], {} if in_place else block)
             variables[name] = _checked(base, assembly, name, may_replace)
         else:
             if name in coordinates or name in assembly.sizes:
@@ -183,7 +183,7 @@ def check_block_size(variable: Variable) -> None:
         )
 
 
-def _check_same_block(base: Manifest, variable: Variable, given: Mapping[str, int]) -> None:
+def check_same_block(base: Manifest, variable: Variable, given: Mapping[str, int]) -> None:
     for dim, length in zip(variable.dims, variable.block, strict=True):
         wanted = given.get(dim, length)
         if length not in (wanted, min(wanted, base.sizes[dim])) and dim != base.along:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from headrace._errors import HeadraceError, SourceError, suggest
+from headrace._errors import HeadraceError, SourceError, resolve, suggest
 from headrace._storage.location import Location
 from headrace_indexing._planning.patterns import VARIABLE, Pattern
 from headrace_indexing._samples.listings import entries_in, is_listing
@@ -21,6 +21,7 @@ from headrace_indexing._samples.model import (
     Entry,
     Member,
     Sample,
+    Search,
 )
 from headrace_indexing._samples.objects import add_metadata, is_named_as_picture
 from headrace_indexing._samples.reading import holds_picture
@@ -36,19 +37,6 @@ _MOST_IN_RANGE = 1_000_000
 
 # A file, and the pattern for its name.
 _File = tuple[SourceFile, Pattern | None]
-
-
-@dataclass(frozen=True)
-class Search:
-    """What the user says of how files make samples."""
-
-    options: Mapping[str, Any]
-    dataset: Location
-    pattern: Pattern | None = None
-    group_by: tuple[str, ...] = ()
-    variables: Sequence[str] = ()
-    # Whether the collection has labels already.
-    has_labels: bool = False
 
 
 @dataclass
@@ -69,7 +57,7 @@ def find_entries(given: Sequence[Given], search: Search) -> Found:
     loose = []
     for file, pattern in files.values():
         if is_listing(str(file)):
-            for entry in entries_in(file, search.variables, search.options):
+            for entry in entries_in(file, search):
                 found.bad.append(entry) if isinstance(entry, Bad) else found.entries.append(entry)
         elif str(file).partition("::")[0].lower().endswith(ARCHIVE_EXTENSIONS):
             found.entries.append(Entry.of(file, file))
@@ -81,7 +69,8 @@ def find_entries(given: Sequence[Given], search: Search) -> Found:
     if search.group_by:
         found.entries += _groups(matched, search.group_by, found)
     else:
-        found.entries += _singles(_of_one_kind(matched, found), search.has_labels)
+        has_labels = bool(search.base and resolve(LABEL, search.base.manifest.metadata))
+        found.entries += _singles(_of_one_kind(matched, found), has_labels)
     _number_repeats(found.entries)
     return found
 
@@ -158,7 +147,9 @@ def _of_one_kind(matches: Sequence[_Match], found: Found) -> list[tuple[_Match, 
     """Each with whether it is a picture. Where there are arrays too, the fewer are bad."""
     kinds = [is_named_as_picture(match.file) for match in matches]
     if any(kinds):
-        kinds = at_once(lambda at: kinds[at] or holds_picture(matches[at].file), range(len(kinds)))
+        others = [match.file for match, kind in zip(matches, kinds, strict=True) if not kind]
+        verdicts = iter(at_once(holds_picture, others))
+        kinds = [kind or next(verdicts) for kind in kinds]
     are_pictures = 2 * sum(kinds) >= len(kinds)
     ours, theirs = ("an array", "pictures") if are_pictures else ("a picture", "arrays")
     for match, is_picture in zip(matches, kinds, strict=True):

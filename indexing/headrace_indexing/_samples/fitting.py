@@ -141,12 +141,13 @@ def _values(sample: Sample, variable: Variable, tensor: Tensor, rules: Rules) ->
         raise _misfit(sample, variable, tensor)
     if missing is not None:
         values[missing] = variable.fill
-    if tensor.nodata not in (None, variable.nodata) and variable.nodata is not None:
+    if variable.nodata not in (None, marker):
         marked = 0 if missing is None else np.count_nonzero(missing)
         if np.count_nonzero(values == variable.nodata) > marked:
             raise sample.fault(
                 f"{variable.name!r} holds {variable.nodata} as a value, and the collection uses "
-                "that to mark missing cells"
+                "that to mark missing cells. If it marks them here too, pass "
+                f"--nodata {variable.nodata}"
             )
     return values
 

@@ -20,8 +20,8 @@ from headrace_indexing._growing import existing
 from headrace_indexing._samples.adding import Addition, Outcome, Overtaken
 from headrace_indexing._samples.feeds import Feed
 from headrace_indexing._samples.file_feed import FileFeed
-from headrace_indexing._samples.finding import Found, Search, find_entries
-from headrace_indexing._samples.model import LABEL, Form, Rules, Sample
+from headrace_indexing._samples.finding import Found, find_entries
+from headrace_indexing._samples.model import Form, Rules, Sample, Search
 from headrace_indexing._samples.objects import rows_of
 from headrace_indexing._samples.schema import Storing, is_picture
 from headrace_indexing._samples.streams import FrameFeed, StreamFeed
@@ -81,12 +81,12 @@ class Request:
 
 def add_samples(sources: Sources, request: Request) -> tuple[Outcome, list[str]]:
     """Also returns the files that were skipped."""
-    search, found = request.search, None
+    search = request.search
     if not sources.paths and (search.pattern or search.group_by or request.rules.wanted.in_place):
         raise HeadraceError("`pattern`, `group_by` and `in_place` are for files.")
     for attempt in itertools.count(1):
         base = collection_at(search.dataset, request.branch)
-        found = found or find_in(sources.paths, search, base)
+        found = find_entries(sources.paths, replace(search, base=base))
         try:
             return _attempt(sources, request, base, found)
         except Overtaken:
@@ -101,11 +101,6 @@ def collection_at(dataset: Location, branch: str | None) -> Index | None:
     if base is not None and not base.manifest.is_collection:
         raise HeadraceError(f"{dataset} is a grid, and cannot take samples. Leave --samples out.")
     return base
-
-
-def find_in(paths: Sequence[Given], search: Search, base: Index | None) -> Found:
-    has_labels = base is not None and LABEL in base.manifest.metadata
-    return find_entries(paths, replace(search, has_labels=has_labels))
 
 
 def _attempt(

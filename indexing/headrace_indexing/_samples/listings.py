@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
@@ -20,23 +21,25 @@ from headrace._tables.columns import FAULT, NOTE
 from headrace._tables.load import load_tables
 from headrace_indexing._samples.model import (
     IMAGE,
+    JUST_A_PATH,
     KEY,
     PICTURE_EXTENSIONS,
     SAMPLES,
     Bad,
     Entry,
     Sample,
+    Search,
 )
 from headrace_indexing._samples.objects import add_file, add_metadata, add_value, rows_of
+from headrace_indexing._samples.reading import is_named_as_mask
 from headrace_indexing._sources.files import SourceFile, identity_of
 from headrace_indexing._sources.finding import ARRAYS, NoSources, source_at
 from headrace_indexing._sources.protocol import BARE_ARRAY
-from headrace_indexing._writing.objects import at_once
+from headrace_indexing._writing.objects import at_once, exists
+from headrace_indexing._writing.records import sources_taken
 
 _EXTENSIONS = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".parquet", ".pq", ".xlsx", ".xls")
 _OF_FILES = (*PICTURE_EXTENSIONS, *ARRAYS.extensions, ".zarr", ".n5")
-# Such a column says where a file is, and not what it holds.
-_JUST_A_PATH = re.compile(r"(?i)(file|(file|image|img)?[ _]?(path|url|uri)|file[ _]?name)")
 _ROWS_LOOKED_AT, _PATHS_TRIED = 200, 8
 # From this many files on, listing their folder takes fewer requests than asking for each.
 _WORTH_A_LISTING = 16
@@ -46,12 +49,19 @@ def is_listing(url: str) -> bool:
     return url.lower().endswith(_EXTENSIONS)
 
 
-def entries_in(
-    file: SourceFile, variables: Sequence[str], options: Mapping[str, Any]
-) -> Iterator[Entry | Bad]:
-    table, paths = _load(file.location), _Paths(file.location, options)
-    columns = _file_columns(table, file.location, variables, paths)
-    paths.look_up([cell for name in columns for cell in table[name].to_pylist() if cell])
+def entries_in(file: SourceFile, search: Search) -> Iterator[Entry | Bad]:
+    table, paths = _load(file.location), _Paths(file.location, search.options)
+    columns = _file_columns(table, file.location, search.variables, paths)
+    known = search.base.manifest.data_variables if search.base else ()
+    cells = {column: list(filter(None, table[column].to_pylist())) for column in columns}
+    paths.look_up([cell for some in cells.values() for cell in some])
+
+    def rank(column: str) -> tuple[int, bool]:
+        """A row is known by one file, which must stay the same when columns are moved or added."""
+        taken = sources_taken(search.base, paths.urls(cells[column])) if len(cells) > 1 else ()
+        return -len(taken), is_named_as_mask(column)
+
+    columns = {c: resolve(columns[c], known) or columns[c] for c in sorted(columns, key=rank)}
     for number, row in enumerate(rows_of(table), 1):
         sample, files = Sample(f"row {number:,} of {file}"), {}
         try:
@@ -73,20 +83,19 @@ def entries_in(
 
 
 def _entry(sample: Sample, files: Mapping[str, SourceFile], place: str) -> Entry:
-    """A row is known by its first file, so that sorting the table changes nothing."""
     identities = {name: file.identity for name, file in files.items()}
     for name, content in sample.contents.items():
         if isinstance(content, bytes):
             identities[name] = xxhash.xxh3_128_hexdigest(content)
     for name, tensor in sample.tensors.items():
-        identities[name] = _digest([tensor.shape, bytes(tensor.content.data)])  # type: ignore[union-attr]
+        identities[name] = _digest([tensor.shape, np.asarray(tensor.content).tobytes()])
     if not identities:
         raise sample.fault("it names no file")
     first = next(iter(identities))
     # 1 and 1.0 are alike, since one new row can change a column's type.
     values = [
         (name.casefold(), float(value) if type(value) is int and abs(value) < 2**53 else value)
-        for name, value in sorted(sample.metadata.items())
+        for name, value in sorted(sample.metadata.items(), key=lambda item: item[0].casefold())
         if value is not None
     ]
     record = {"identity": identities.pop(first), "others": identities, "metadata": _digest(values)}
@@ -100,6 +109,8 @@ def _digest(values: object) -> str:
 
 def _load(location: Location) -> pa.Table:
     try:
+        if not exists(location):
+            raise NoSources(f"The source {location} does not exist.")
         table = load_tables({"manifest": location.url}, location)["manifest"]
     except (QueryError, StorageError) as error:
         raise SourceError(str(error)) from None
@@ -150,7 +161,7 @@ def _file_columns(
         if note and field.name not in chosen and _are_mostly_numbers(cells[field.name]):
             warnings.warn(note.decode(), HeadraceWarning, stacklevel=2)
     names = {name: name for name in chosen}
-    for name in [name for name in chosen if _JUST_A_PATH.fullmatch(name)][:1]:
+    for name in [name for name in chosen if JUST_A_PATH.fullmatch(name)][:1]:
         plain = BARE_ARRAY if cells[name][0].lower().endswith(ARRAYS.extensions) else IMAGE
         names[name] = name if plain in table.column_names else plain
     return names
@@ -166,7 +177,9 @@ def _are_file_names(cells: Sequence[str]) -> bool:
 
 
 def _are_mostly_numbers(cells: Sequence[str]) -> bool:
-    return 2 * sum(bool(re.fullmatch(r"[-+]?[1-9][\d.,]*|0[.,]\d+", c)) for c in cells) > len(cells)
+    return 2 * sum(bool(re.fullmatch(r"[-+]?(0|0[.,]\d+|[1-9][\d.,]*)", c)) for c in cells) > len(
+        cells
+    )
 
 
 class _Paths:
@@ -179,6 +192,11 @@ class _Paths:
     def has_any(self, cells: Sequence[str]) -> bool:
         self.look_up(cells)
         return any(isinstance(self._files[cell], SourceFile) for cell in cells)
+
+    def urls(self, cells: Sequence[str]) -> Iterator[str]:
+        return (
+            str(found) for found in map(self._files.get, cells) if isinstance(found, SourceFile)
+        )
 
     def file(self, cell: str, sample: Sample) -> SourceFile:
         found = self._files[cell]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
@@ -10,6 +11,8 @@ from headrace._arrays import Array
 from headrace._errors import SourceError
 from headrace._format.manifest import Coordinate
 from headrace._format.pictures import Picture, is_picture
+from headrace._index.tree import Index
+from headrace._storage.location import Location
 from headrace_indexing._planning.assembly import Patchwork
 from headrace_indexing._planning.patterns import Pattern
 from headrace_indexing._sources.choosing import Wanted
@@ -19,6 +22,8 @@ from headrace_indexing._sources.finding import ARRAYS, Kinds
 Form: TypeAlias = Literal["rgb", "values"]
 
 IMAGE, LABEL, KEY, SOURCE = "image", "label", "key", "_source"
+# In a manifest, such a column says where a file is, and not what it holds.
+JUST_A_PATH = re.compile(r"(?i)(file|(file|image|img)?[ _]?(path|url|uri)|file[ _]?name)")
 PICTURE_EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".bmp")
 ARCHIVE_EXTENSIONS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 SAMPLES = Kinds(
@@ -112,6 +117,18 @@ class Entry:
     @staticmethod
     def of(file: SourceFile, content: Sample | SourceFile) -> Entry:
         return Entry(str(file), {str(file): {"identity": file.identity}}, content)
+
+
+@dataclass(frozen=True)
+class Search:
+    """What the user says of how files make samples, and the version that they are added to."""
+
+    options: Mapping[str, Any]
+    dataset: Location
+    pattern: Pattern | None = None
+    group_by: tuple[str, ...] = ()
+    variables: Sequence[str] = ()
+    base: Index | None = None
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from headrace_indexing._samples.model import (
     Sample,
     Tensor,
 )
+from headrace_indexing._sources.choosing import MOST_DIMENSIONS
 from headrace_indexing._sources.files import SourceFile
 from headrace_indexing._sources.finding import source_at
 from headrace_indexing._sources.objects import Objects, is_array_object
@@ -74,7 +75,7 @@ def add_value(sample: Sample, name: str, value: Any) -> None:
         value = value["bytes"]
     if isinstance(value, bytes | bytearray | memoryview):
         sample.contents[name] = bytes(value)
-    elif type(value).__module__.startswith("PIL.") or hasattr(value, "getbands"):
+    elif hasattr(value, "getbands"):
         sample.contents[name] = _as_png(sample, name, value)
     elif (array := _as_array(sample, name, value)) is None:
         add_metadata(sample, name, value)
@@ -188,6 +189,8 @@ def _starts_with_number(value: Any) -> bool:
 
 
 def _tensor(array: Array, dims: Any) -> Tensor:
+    if array.ndim > MOST_DIMENSIONS:
+        raise ValueError(f"there are more than {MOST_DIMENSIONS} dimensions")
     if not isinstance(dims, tuple) or len(dims) != array.ndim:
         dims = (None,) * array.ndim
     nodata = None

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from headrace._arrays import Array
 from headrace._errors import HeadraceError, QueryError, resolve
 from headrace._format.manifest import SAMPLE, Manifest, Segment
-from headrace._format.schema import BLOCK_LEVEL
+from headrace._format.schema import BLOCK_LEVEL, PACKS_FOLDER
 from headrace._index.tree import Index
 from headrace._reading.columns import column as column_of
 from headrace._tables.columns import typed_columns
@@ -43,6 +43,7 @@ from headrace_indexing._samples.model import SOURCE
 from headrace_indexing._samples.objects import plain_value
 from headrace_indexing._samples.taken import source_of
 from headrace_indexing._writing.commit import Change, ConflictError, Job
+from headrace_indexing._writing.objects import sizes_under
 from headrace_indexing._writing.records import Record, sources_taken
 from headrace_indexing._writing.revision import mergeable
 from headrace_indexing._writing.tables import NO_ROWS
@@ -144,10 +145,7 @@ def compact_samples(job: Job, workers: Engine) -> int:
     first = job.base
     assert first is not None
     stored = stored_segments(first)
-    unused = workers.map(partial(_unused_bytes, first), stored, "Looking for unused bytes")
-    wasteful = {
-        s for s, n in zip(stored, unused, strict=True) if n > _WORTH_FREEING * s.stored_bytes
-    }
+    wasteful = _wasteful(first, stored, workers)
     runs = [run for run in _runs(stored) if len(run) > 1 or run[0] in wasteful]
     new, rows = list[Segment](), NO_ROWS
     if runs:
@@ -190,13 +188,23 @@ def _runs(stored: Sequence[Stored]) -> Iterator[list[Stored]]:
     yield run
 
 
-def _unused_bytes(index: Index, stored: Stored) -> int:
-    """Of deleted samples, in the packs that hold the others."""
-    unused = 0
-    for name, tree in stored.trees:
-        if not index.manifest.variables[name].column:
-            rows = rows_of(index, BLOCK_LEVEL, tree).filter(IS_OWN_BLOCK)
-            ends = pa.table({"key": rows["key"], "end": pc.add(rows["offset"], rows["bytes"])})
-            spans = ends.group_by("key").aggregate([("end", "max")])["end_max"]
-            unused += (pc.sum(spans).as_py() or 0) - (pc.sum(rows["bytes"]).as_py() or 0)
-    return unused
+def _wasteful(index: Index, stored: Sequence[Stored], workers: Engine) -> set[Stored]:
+    """The segments whose packs hold much of deleted samples."""
+    listed, found = sizes_under(index.location / PACKS_FOLDER), set()
+    uses = workers.map(partial(_packs_of, index), stored, "Looking for unused bytes")
+    for one, packs in zip(stored, uses, strict=True):
+        # Of a pack in a keyspace, only a ticket is listed.
+        sizes = (max(listed.get(key.partition("/")[2], 0), end) for key, end, _ in packs)
+        if sum(sizes) > (1 + _WORTH_FREEING) * sum(used for _, _, used in packs):
+            found.add(one)
+    return found
+
+
+def _packs_of(index: Index, stored: Stored) -> list[tuple[str, int, int]]:
+    """Each one's key, where its last block in use ends, and the bytes in use."""
+    trees = (tree for name, tree in stored.trees if not index.manifest.variables[name].column)
+    parts = (rows_of(index, BLOCK_LEVEL, tree).filter(IS_OWN_BLOCK) for tree in trees)
+    rows = pa.concat_tables([NO_ROWS, *parts])
+    rows = rows.append_column("end", pc.add(rows["offset"], rows["bytes"]))
+    packs = rows.group_by("key").aggregate([("end", "max"), ("bytes", "sum")])
+    return list(zip(*(packs[n].to_pylist() for n in ("key", "end_max", "bytes_sum")), strict=True))

@@ -37,8 +37,12 @@ _PICTURE_HEAD = 32
 _FRAME = ("crs", "geo_keys", "affine")
 
 
+def is_named_as_mask(name: str) -> bool:
+    return _MASK.search(name) is not None
+
+
 def is_mask(name: str, rules: Rules) -> bool:
-    return name in rules.classes or _MASK.search(name) is not None
+    return name in rules.classes or is_named_as_mask(name)
 
 
 def form_of(name: str, rules: Rules) -> Form:
@@ -121,6 +125,10 @@ def _with_headers(given: Sample, rules: Rules) -> Sample:
         sample.warnings += layout.warnings
         sample.own_dims |= {*layout.spatial, *layout.unlimited}
     layouts = [(layout, pattern) for layout, pattern in layouts if layout.fields]
+    if given.files and not (layouts or sample.contents or sample.tensors):
+        raise sample.fault(
+            f"it has none of the variables {', '.join(rules.wanted.variables or ())}"
+        )
     if given.is_group and layouts:
         _add_group(sample, layouts, rules)
     else:

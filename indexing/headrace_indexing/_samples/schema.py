@@ -13,18 +13,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from headrace._arrays import Array
-from headrace._errors import HeadraceError, HeadraceWarning, SourceError, suggest
+from headrace._errors import HeadraceError, HeadraceWarning, SourceError, resolve, suggest
 from headrace._format.manifest import SAMPLE, Coordinate, Manifest, Variable
 from headrace_indexing._planning.assembly import Patchwork, warn_of_dropped
 from headrace_indexing._planning.detail import Detail
 from headrace_indexing._planning.manifests import (
     check_block_size,
+    check_same_block,
     stored_type,
     stores_with,
     with_block,
 )
 from headrace_indexing._planning.shapes import BLOCK_BYTES, choose_block
-from headrace_indexing._samples.model import Rules, Sample, Tensor
+from headrace_indexing._samples.model import JUST_A_PATH, Rules, Sample, Tensor
 from headrace_indexing._samples.reading import is_mask
 from headrace_indexing._sources.choosing import EVERY
 
@@ -50,6 +51,10 @@ def proposed_manifest(
     definer = _Definer(start, outlines, rules, storing.block)
     manifest = definer.manifest()
     _check_names(manifest, rules, storing.block)
+    _check_variables(manifest, outlines, rules.wanted.variables or ())
+    for variable in map(start.variables.__getitem__, start.data_variables):
+        if not is_picture(variable) and not rules.wanted.in_place:
+            check_same_block(start, variable, storing.block)
     detailed = storing.detail.applied(manifest, base)
     variables = {name: _with_less_detail(found) for name, found in detailed.variables.items()}
     stores = manifest.stores
@@ -90,6 +95,17 @@ def _check_names(manifest: Manifest, rules: Rules, block: Mapping[str, int]) -> 
         )
 
 
+def _check_variables(manifest: Manifest, outlines: Sequence[Sample], names: Sequence[str]) -> None:
+    contents = (tensor.content for sample in outlines for tensor in sample.tensors.values())
+    paths = {found.first.array.path for found in contents if isinstance(found, Patchwork)}
+    known = {*manifest.data_variables, *paths}
+    for name in names:
+        is_group = any(other.startswith(f"{name}/") for other in known)
+        if not (is_group or resolve(name, known) or JUST_A_PATH.fullmatch(name)):
+            hint = suggest(name, manifest.data_variables)
+            raise SourceError(f"The samples have no variable {name!r}. {hint}")
+
+
 class _Definer:
     def __init__(
         self, base: Manifest, outlines: Sequence[Sample], rules: Rules, block: Mapping[str, int]
@@ -128,7 +144,8 @@ class _Definer:
 
     def _add_variable(self, name: str, tensors: Sequence[Tensor]) -> None:
         first, dims = tensors[0], self._dims(name, tensors[0])
-        if SAMPLE in dims or any(dim in self._base.variables for dim in {*dims} - {*self._sizes}):
+        in_use = {SAMPLE, *self._base.variables} - {*self._ragged}
+        if any(dim in in_use or dim.startswith("_") for dim in dims):
             raise SourceError(
                 f"{name!r} has the dimensions {dims}, and one of these names is in use. "
                 f"Give others with --dims {name}=DIM,..."

@@ -20,9 +20,7 @@ _BINS = 32
 def histogram_of(cells: Array, classes: int) -> dict[str, Any]:
     """For flat, finite cells. It is exact if they have at most `classes` distinct values."""
     if cells.dtype.kind in "bu" and cells.dtype.itemsize <= 2:
-        counts = np.bincount(cells)
-        values = np.flatnonzero(counts)
-        return _merged(values.astype(np.float64), counts[values], 0.0, classes)
+        return histogram_from(np.bincount(cells), classes)
     ordered = np.sort(cells)
     if np.count_nonzero(ordered[1:] != ordered[:-1]) < classes:
         firsts = run_starts(ordered)
@@ -33,6 +31,12 @@ def histogram_of(cells: Array, classes: int) -> dict[str, Any]:
     edges = first + width * np.arange(round((last - first) / width) + 1)
     counts = np.diff(np.searchsorted(ordered, edges), append=len(ordered))
     return _columns(width, edges[counts > 0], counts[counts > 0])
+
+
+def histogram_from(counts: Array, classes: int) -> dict[str, Any]:
+    """From how many cells hold 0, 1, 2 and so on."""
+    values = np.flatnonzero(counts)
+    return _merged(values.astype(np.float64), counts[values], 0.0, classes)
 
 
 def merge_histograms(rows: pa.Table, firsts: Array) -> dict[str, Any]:

@@ -36,8 +36,11 @@ def sources_taken(index: Index | None, urls: Iterable[str] | None = None) -> dic
 
 
 def summary_of(urls: Collection[str]) -> dict[str, Any]:
-    """For the log."""
-    return {"sources": list(urls)[:_SOURCES_IN_LOG], "source_count": len(urls)}
+    """For the log, which takes no name that is not UTF-8."""
+    listed = [
+        url.encode(errors="backslashreplace").decode() for url in list(urls)[:_SOURCES_IN_LOG]
+    ]
+    return {"sources": listed, "source_count": len(urls)}
 
 
 def rewrite_records(

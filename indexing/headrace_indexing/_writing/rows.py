@@ -18,8 +18,15 @@ from headrace._format.schema import (
     ROW_SCHEMA,
     SEGMENT_LEVEL,
 )
-from headrace._format.summary import EXACT_FLOATS, SUMMARY_DTYPE, merge, summarise, valid_cells
-from headrace_indexing._writing.histograms import histogram_of, merge_histograms
+from headrace._format.summary import (
+    EXACT_FLOATS,
+    SUMMARY_DTYPE,
+    Summary,
+    merge,
+    summarise,
+    valid_cells,
+)
+from headrace_indexing._writing.histograms import histogram_from, histogram_of, merge_histograms
 from headrace_indexing._writing.tiles import tile_statistics
 
 # Rows that agree in `node >> ROUND_BITS` give this many levels without meeting any others.
@@ -27,6 +34,7 @@ LEVELS_IN_ROUND = 3
 ROUND_BITS = LEVELS_IN_ROUND * FANOUT_BITS
 # Squares of larger values could overflow.
 _HUGE = 1e140
+_WORTH_COUNTING = 1 << 16
 
 
 def rows_table(columns: Mapping[str, Any], count: int) -> pa.Table:
@@ -56,6 +64,9 @@ def _nans(values: Any) -> Array | None:
 
 
 def block_statistics(values: Array, variable: Variable) -> dict[str, Any]:
+    is_plain = variable.nodata is None and variable.tile is None
+    if is_plain and values.dtype == np.uint8 and values.size >= _WORTH_COUNTING:
+        return _statistics_of_bytes(values.reshape(-1), variable.classes)
     cells = valid_cells(values, variable.nodata)
     summary = summarise(cells)
     one_signed = summary.min > 0 or summary.max < 0
@@ -75,6 +86,22 @@ def block_statistics(values: Array, variable: Variable) -> dict[str, Any]:
     if variable.tile and not has_infinities and not is_uniform:
         row |= tile_statistics(values, variable, row)
     return row
+
+
+def _statistics_of_bytes(cells: Array, classes: int) -> dict[str, Any]:
+    """All from one count of each value. Otherwise they take longer than decoding a picture."""
+    even = cells.size // 2 * 2
+    pairs = np.bincount(np.ascontiguousarray(cells[:even]).view(np.uint16), minlength=1 << 16)
+    counts = np.bincount(cells[even:], minlength=256)
+    counts += sum(pairs.reshape(256, 256).sum(axis=axis) for axis in (0, 1))
+    values = np.flatnonzero(counts)
+    low, high, size = int(values[0]), int(values[-1]), cells.size
+    total, squares = (int(counts[values] @ values**power) for power in (1, 2))
+    m2 = (size * squares - total * total) / size
+    row = Summary(size, 0, 0, float(low), float(high), float(total), m2)._asdict()
+    row |= {"missing": 0, "nonzero": size - int(counts[0])}
+    row |= zip(EXACT_COLUMNS, map(Decimal, (low, high, total, squares)), strict=True)
+    return row | (histogram_from(counts, classes) if classes else {})
 
 
 def _exact_statistics(cells: Array) -> dict[str, Decimal | None]:
