@@ -69,13 +69,13 @@ def _write(number):
     picture.save(path(number), quality=quality, subsampling=subsampling)
 
 
-def once(target, write):
-    """Call `write(target)`, unless an earlier call has finished."""
+def once(target, write, *arguments):
+    """Call `write(target, *arguments)`, unless an earlier call has finished."""
     done = target.with_suffix(".done")
     if not done.exists():
         shutil.rmtree(target, ignore_errors=True)
         target.mkdir(parents=True)
-        write(target)
+        write(target, *arguments)
         done.touch()
     return target
 
