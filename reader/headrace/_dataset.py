@@ -13,6 +13,8 @@ from headrace._errors import QueryError, UnknownNameError, require, suggest
 from headrace._index.tree import Index
 from headrace._index.versions import MAIN, Version
 from headrace._loader.ranks import once_for_all_ranks
+from headrace._notebook.html import dataset_html
+from headrace._overview.axes import modest_window
 from headrace._query.explain import estimate
 from headrace._query.layout import Windowing
 from headrace._query.outcome import Outcome
@@ -28,6 +30,7 @@ from headrace._view.samples import Samples, common_sizes, describe_sizes
 
 if TYPE_CHECKING:
     import xarray
+    from matplotlib.figure import Figure
 
 
 def open(
@@ -105,6 +108,9 @@ class Dataset:
             f"{', '.join(self.variables)}>"
         )
 
+    def _repr_html_(self) -> str:
+        return dataset_html(self._index)
+
     def __iter__(self) -> Iterator[str]:
         return iter(self.variables)
 
@@ -129,6 +135,19 @@ class Dataset:
         from headrace._xarray import to_xarray
 
         return to_xarray(self._index, options)
+
+    def plot(self, variable: str | None = None, *, kind: str | None = None, n: int = 6) -> Figure:
+        """A variable's "coverage" by valid cells, its "histogram", and `n` sample "windows".
+
+        `kind` chooses one of the three.
+        """
+        require("matplotlib", "plot", "plot")
+        from headrace._notebook.plots import plot
+
+        plan = self._plan(
+            "SELECT * FROM windows", modest_window(self._index.manifest, variable), {}
+        )
+        return plot(plan, variable, kind, n, of_dataset=True)
 
     def query(
         self,

@@ -23,6 +23,7 @@ from headrace._loader.batches import columns_of
 from headrace._loader.draw import Draw
 from headrace._loader.loader import Loader
 from headrace._loader.settings import Options, Settings
+from headrace._notebook.html import selection_html
 from headrace._query.coverage import Coverage
 from headrace._query.explain import explain, why_empty
 from headrace._query.outcome import Outcome
@@ -36,6 +37,7 @@ from headrace._units import whole_number
 
 if TYPE_CHECKING:
     import torch
+    from matplotlib.figure import Figure
 
     from headrace._loader.torch_loader import TorchLoader
 
@@ -90,6 +92,9 @@ class Selection(_Streamable):
             f"<headrace.Selection of {len(self):,} of {plan.layout.candidates:,} windows in "
             f"{plan.index.location}, version {self.version}{reason}>"
         )
+
+    def _repr_html_(self) -> str:
+        return selection_html(self._plan)
 
     @property
     def version(self) -> int:
@@ -150,6 +155,16 @@ class Selection(_Streamable):
                 )
                 for output, name in plan.query.tensors.items()
             }
+
+    def plot(self, variable: str | None = None, *, kind: str | None = None, n: int = 6) -> Figure:
+        """The windows' "coverage" of the dataset, a "histogram" of them, and `n` "windows".
+
+        `kind` chooses one of the three.
+        """
+        require("matplotlib", "plot", "plot")
+        from headrace._notebook.plots import plot
+
+        return plot(self._plan, variable, kind, n, of_dataset=False)
 
     def save(
         self, path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None

@@ -11,6 +11,7 @@ from headrace._query.layout import Layout
 from headrace._query.plan import Plan
 from headrace._query.planner import Estimator
 from headrace._query.report import AT_ROOT, BY_COORDINATES, BY_LIMIT, BY_READING, Report
+from headrace._query.runs import Runs
 from headrace._units import format_bytes
 
 _LEVEL_NAMES = {
@@ -25,22 +26,44 @@ _LEVEL_NAMES = {
 
 
 def explain(plan: Plan) -> str:
+    blocks, size = blocks_under(plan, plan.windows)
+    stored = format_bytes(stored_bytes(plan))
+    to_fetch = f"To fetch: {format_bytes(size)} in {blocks:,} blocks, of {stored} stored"
+    return verdict_summary(plan, to_fetch)
+
+
+def verdict_summary(plan: Plan, *more: str) -> str:
+    """The part of `explain` that needs no fetching."""
     layout, report = plan.layout, plan.outcome.report
-    blocks = size = stored = 0
-    with plan.lookup() as lookup:
-        for variable in plan.fetched_variables:
-            stored += int(lookup.index.root(lookup.fetcher, variable)["bytes"][0])
-            for found, _ in Coverage(lookup, plan.windows, variable).walk():
-                blocks += int(found.nodes["blocks"].sum())
-                size += int(found.nodes["bytes"].sum())
     lines = [
         f"Selected {len(plan.windows):,} of {_windows(layout)}",
         *_tallies(layout, report, with_reading=True),
         *(f"After {step}: {count:,} rows" for step, count in report.steps),
         f"Read to decide: {format_bytes(report.block_bytes)} of blocks",
-        f"To fetch: {format_bytes(size)} in {blocks:,} blocks, of {format_bytes(stored)} stored",
+        *more,
     ]
     return "\n".join(lines if len(plan.rows) else [*lines, why_empty(plan)])
+
+
+def blocks_under(plan: Plan, windows: Runs) -> tuple[int, int]:
+    """How many blocks the batches of some windows are made from, and their stored size."""
+    blocks = size = 0
+    with plan.lookup() as lookup:
+        for variable in plan.fetched_variables:
+            for found, _ in Coverage(lookup, windows, variable).walk():
+                blocks += int(found.nodes["blocks"].sum())
+                size += int(found.nodes["bytes"].sum())
+    return blocks, size
+
+
+def stored_bytes(plan: Plan) -> int:
+    with plan.lookup() as lookup:
+        roots = [lookup.index.root(lookup.fetcher, found) for found in plan.fetched_variables]
+    return sum(int(root["bytes"][0]) for root in roots)
+
+
+def level_name(level: int) -> str:
+    return _LEVEL_NAMES.get(level, f"level {level}")
 
 
 def estimate(plan: Plan) -> str:
@@ -85,7 +108,7 @@ def _tallies(layout: Layout, report: Report, with_reading: bool) -> list[str]:
     if layout.over_gaps:
         rows.append(("gaps in time", f"{layout.over_gaps:,}", "0"))
     for level, (skipped, accepted) in sorted(tallies.items(), reverse=True):
-        rows.append((_LEVEL_NAMES.get(level, f"level {level}"), f"{skipped:,}", f"{accepted:,}"))
+        rows.append((level_name(level), f"{skipped:,}", f"{accepted:,}"))
     width = max(len(cell) for row in rows for cell in row[1:])
     return ["", *(f"  {name:<16}{no:>{width}}  {yes:>{width}}" for name, no, yes in rows), ""]
 

@@ -22,23 +22,26 @@ _ROWS_AT_ONCE = 1 << 16
 
 
 def window_table(plan: Plan, limit: int | None = None) -> pa.Table:
-    grid, scalars, labels = plan.layout.grid, plan.query.scalars, plan.outcome.labels
+    grid, scalars = plan.layout.grid, plan.query.scalars
     starts = [f"{dim}_start" for dim in grid.axes]
     for name in scalars.keys() & starts:
         raise QueryError(f"The column name {name!r} is taken. Give it another with AS.")
     if not len(plan.rows):
         empty = [_column(expr, Values.of(np.empty(0, expr.dtype))) for expr in scalars.values()]
         return pa.table([*[pa.array([], pa.int64())] * len(starts), *empty], [*starts, *scalars])
-    if labels is None:
-        numbers = plan.rows.between_ranks(0, limit or len(plan.rows)).ids()
-    else:
-        numbers = labels.in_order(plan.rows.ids())[:limit]
     return pa.concat_tables(
         pa.table(
             [*grid.origins(points).T, *map(_column, scalars.values(), found)], [*starts, *scalars]
         )
-        for points, found in _chunks(plan, list(scalars.values()), numbers)
+        for points, found in _chunks(plan, list(scalars.values()), first_rows(plan, limit))
     )
+
+
+def first_rows(plan: Plan, limit: int | None) -> Array:
+    """Their numbers, in the query's order."""
+    if plan.outcome.labels is None:
+        return plan.rows.between_ranks(0, limit or len(plan.rows)).ids()
+    return plan.outcome.labels.in_order(plan.rows.ids())[:limit]
 
 
 def row_values(plan: Plan, exprs: Sequence[Expr]) -> list[Values]:

@@ -1,0 +1,1 @@
+"""How datasets and selections show in a notebook."""
