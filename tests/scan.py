@@ -147,7 +147,8 @@ def scalar(term, data, positions):
     if term[0] == "own":
         return data.own[term[1]]
     if term[0] == "end":
-        return getattr(np, term[1])(data.labels[term[2]][positions[term[2]]])
+        labels = data.labels[term[2]][positions[term[2]]]
+        return getattr(np, term[1])(labels) if len(labels) else None
     left, right = (scalar(side, data, positions) for side in term[1:])
     if left is None or right is None:
         return None
