@@ -10,6 +10,8 @@ import pytest
 from typer.testing import CliRunner
 
 import headrace
+from headrace._loader.lookahead import located_ahead
+from headrace._loader.order import Windows
 from headrace_indexing import ingest
 from headrace_indexing._cli import app
 from tests.files import index_rows, origins, starts
@@ -129,6 +131,34 @@ def test_labels_arrive_from_columns_and_joins(ds, rows, tmp_path):
         assert batch["label"].tolist() == ["class 11"] * 50 + ["class 03"] * 50
         assert batch["name"].tolist() == ["eleven"] * 50 + ["three"] * 50
         np.testing.assert_array_equal(batch["v"][0], rows[550]["v"])
+
+
+def test_a_star_gives_the_key_of_a_join_once(ds):
+    tables = {"t": {"lot": [3], "z": [1.5]}}
+    table = ds.query("SELECT * FROM windows JOIN t USING (lot)", tables=tables).to_arrow()
+    assert table.column_names[3:] == [*ds.columns, "z"] and set(table["lot"].to_pylist()) == {3}
+
+
+def test_samples_of_different_shapes_mix_once_resized(ds):
+    mixed = headrace.mix([ds.query("sample = 0"), ds.query("sample IN (1, 2)")])
+    (batch,) = mixed.to_numpy(sample_transform=headrace.Resize((8, 8)))
+    assert batch["v"].shape == (3, 8, 8) and sorted(batch["_source"]) == [0, 1, 1]
+
+
+def test_blocks_that_were_located_ahead_need_no_index(ds, monkeypatch):
+    monkeypatch.setattr("headrace._loader.lookahead.MANY_BLOCKS", 0)
+    monkeypatch.setattr("headrace._reading.overlaps.ROWS_PER_GROUP", 16)
+    plan = ds.query("SELECT v FROM windows WHERE lot > 3", {"y": 20})._plan
+    numbers = np.array_split(np.random.default_rng(0).permutation(plan.rows.ids()), 8)
+    groups = (Windows(np.zeros_like(some), some, some, False) for some in numbers)
+    with plan.lookup() as lookup:
+        for group, some in zip(located_ahead(groups, [plan], [lookup]), numbers, strict=True):
+            points = lookup.grid.points(group.number)
+            with monkeypatch.context() as patch:
+                patch.setattr(lookup.index, "children", None)
+                found = lookup.blocks(*plan.fetched_variables, points)
+            assert found.owner.tolist() == list(range(len(some)))
+            assert found.field("start")[:, 0].tolist() == lookup.grid.samples(points[:, 0]).tolist()
 
 
 def test_samples_that_a_filter_makes_alike_are_stacked(ds, rows):

@@ -238,10 +238,12 @@ def mix(
             f"mix needs a weight for each of its {len(plans)} selections, none negative and "
             f"not all 0; got {weights}."
         )
+    # A collection's samples may be resized, so there the loader compares the lengths.
+    with_lengths = not any(plan.index.manifest.is_collection for plan in plans)
     for number, plan in enumerate(plans):
         if weights[number] and not sizes[number]:
             raise HeadraceError(f"Selection {number} is empty. {why_empty(plan)}")
-        if sorted(_outputs(plan)) != sorted(_outputs(plans[0])):
+        if sorted(_outputs(plan, with_lengths)) != sorted(_outputs(plans[0], with_lengths)):
             raise HeadraceError(
                 f"Selection 0 gives {_describe(plans[0])}, but selection {number} gives "
                 f"{_describe(plan)}. A mix needs equal names, shapes and types; AS renames."
@@ -260,8 +262,9 @@ def _describe(plan: Plan) -> str:
     return ", ".join(_outputs(plan))
 
 
-def _outputs(plan: Plan) -> list[str]:
+def _outputs(plan: Plan, with_lengths: bool = True) -> list[str]:
     return [
-        f"{name} {'text' if dtype.kind == 'U' else dtype}{list(shape)}"
+        f"{name} {'text' if dtype.kind == 'U' else dtype}"
+        f"{list(shape) if with_lengths else len(shape)}"
         for name, (shape, dtype) in columns_of(plan).items()
     ]

@@ -17,7 +17,6 @@ from headrace._arrays import (
 )
 from headrace._format.schema import BLOCK_LEVEL
 from headrace._index.detail import TILE_LEVEL
-from headrace._index.nodes import join_nodes
 from headrace._reading.overlaps import Lookup, Overlaps
 
 _PAIRS_TO_OPEN_AT_ONCE = 1 << 14
@@ -42,18 +41,11 @@ class Frontier:
 
     @staticmethod
     def joined(parts: Sequence[Frontier]) -> Frontier:
-        overlaps, boxes_before = {}, offsets(np.array(list(map(len, parts))))
-        for name, first in parts[0].overlaps.items():
-            own = [part.overlaps[name] for part in parts]
-            nodes_before = offsets(np.array([len(found.nodes) for found in own]))
-            overlaps[name] = replace(
-                first,
-                nodes=join_nodes([found.nodes for found in own]),
-                owner=np.concatenate(
-                    [f.owner + n for f, n in zip(own, boxes_before, strict=False)]
-                ),
-                at=np.concatenate([f.at + n for f, n in zip(own, nodes_before, strict=False)]),
-            )
+        boxes_before = offsets(np.array(list(map(len, parts))))
+        overlaps = {
+            name: Overlaps.joined([part.overlaps[name] for part in parts], boxes_before)
+            for name in parts[0].overlaps
+        }
         lows, highs = (
             np.concatenate([getattr(p, end) for p in parts]) for end in ("lows", "highs")
         )

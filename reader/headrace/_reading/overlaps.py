@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from headrace._arrays import Array, expand_ranges, offsets, weighted_slices
+from headrace._arrays import Array, expand_ranges, offsets, run_starts, weighted_slices
 from headrace._format.manifest import Variable
-from headrace._format.schema import BLOCK_LEVEL
+from headrace._format.schema import BLOCK_LEVEL, ROWS_PER_GROUP
 from headrace._index.detail import tiles_of
 from headrace._index.nodes import join_nodes
 from headrace._index.tree import Index
@@ -18,6 +19,7 @@ from headrace._reading.grid import Grid
 from headrace._storage.fetcher import Fetcher
 
 _CANDIDATES_AT_ONCE = 1 << 18
+_ROW_GROUPS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Lookup:
     fetcher: Fetcher
     grid: Grid
     spares: Spares = field(default_factory=Spares)
+    # By variable: some windows' rising numbers, and their blocks.
+    _expected: dict[str, tuple[Array, Overlaps]] = field(default_factory=dict, init=False)
 
     def roots(self, variable: Variable, regions: int) -> Overlaps:
         root = self.index.root(self.fetcher, variable)
@@ -35,7 +39,26 @@ class Lookup:
 
     def blocks(self, variable: Variable, points: Array) -> Overlaps:
         """The blocks under some windows."""
+        if variable.name in self._expected:
+            (known, found), ids = self._expected[variable.name], self.grid.ids(points)
+            at = np.searchsorted(known[:-1], ids)
+            if np.array_equal(known[at], ids):
+                owner, pair = expand_ranges(*np.searchsorted(found.owner, [at, at + 1]))
+                return replace(found.pairs(pair), owner=owner)
         return self.blocks_under(variable, *self.grid.extent(points, points + 1, variable.dims))
+
+    def expect(self, variable: Variable, ids: Array) -> int:
+        """Find the blocks of a collection's windows now, and count them. `blocks` then has them."""
+        self._expected.pop(variable.name, None)
+        if not len(ids := np.unique(ids)):
+            return 0
+        points = self.grid.points(ids)
+        # Node numbers follow the samples, so this bounds the rows that are in memory at once.
+        stretches = run_starts(self.grid.samples(points[:, 0]) // ROWS_PER_GROUP)
+        firsts = stretches[::_ROW_GROUPS_AT_ONCE]
+        parts = [self.blocks(variable, some) for some in np.split(points, firsts[1:])]
+        self._expected[variable.name] = ids, Overlaps.joined(parts, firsts)
+        return sum(map(len, parts))
 
     def blocks_under(self, variable: Variable, lows: Array, highs: Array) -> Overlaps:
         found = self.roots(variable, len(lows))
@@ -70,6 +93,18 @@ class Overlaps:
     nodes: Array
     owner: Array
     at: Array
+
+    @staticmethod
+    def joined(parts: Sequence[Overlaps], regions_before: Array) -> Overlaps:
+        nodes_before = offsets(np.array([len(found.nodes) for found in parts]))
+        return replace(
+            parts[0],
+            nodes=join_nodes([found.nodes for found in parts]),
+            owner=np.concatenate(
+                [f.owner + n for f, n in zip(parts, regions_before, strict=False)]
+            ),
+            at=np.concatenate([f.at + n for f, n in zip(parts, nodes_before, strict=False)]),
+        )
 
     def __len__(self) -> int:
         return len(self.owner)

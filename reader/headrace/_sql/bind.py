@@ -149,9 +149,13 @@ def _expanded(binder: Binder, manifest: Manifest, node: exp.Expr) -> Iterator[ex
     for column in star.args.get("except_") or ():
         binder.value(column)
         unwanted.append(column.name)
+    # As in SQL, a column of USING comes once.
+    joins = () if table or not node.parent_select else node.parent_select.args.get("joins") or ()
+    using = {j.this.alias_or_name: [key.name for key in j.args.get("using") or ()] for j in joins}
     for alias, names in tables.items():
         for name in names if not table or resolve(table, [alias]) else ():
-            if not resolve(name, unwanted):
+            is_repeat = resolve(name, using.get(alias, ())) and resolve(name, manifest.metadata)
+            if not (is_repeat or resolve(name, unwanted)):
                 yield exp.column(name, alias, quoted=True)
 
 
