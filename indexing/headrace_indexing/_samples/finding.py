@@ -230,7 +230,7 @@ def _groups(matches: Sequence[_Match], keys: tuple[str, ...], found: Found) -> I
         except SourceError as error:
             found.bad.append(Bad(source, str(error)))
             continue
-        records = {str(m.file): {"identity": m.file.identity, "group": True} for m in members}
+        records = {str(m.file): {"identity": m.file.identity} for m in members}
         yield Entry(source, records, sample)
 
 
