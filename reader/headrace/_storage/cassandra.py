@@ -9,6 +9,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from headrace._errors import HeadraceError, StorageError, require
 from headrace._storage.cassandra_options import Address, CassandraOptions
 from headrace._storage.location import Location
@@ -60,18 +62,22 @@ class Keyspace:
         # The session under None, and prepared statements under their text.
         self._ready: dict[str | None, asyncio.Future[Any]] = {}
 
-    async def get(self, key: str, start: int, stop: int) -> bytes:
+    async def get(self, key: str, start: int, stop: int) -> Any:
         """`start` and `stop` are edges of blocks, and so of rows."""
         select = await self.prepared(_SELECT)
+        reply = np.empty(stop - start, np.uint8).data
 
-        async def rows_of(stripe: int) -> list[bytes]:
+        async def fill(stripe: int) -> None:
             low, high = max(start, stripe * STRIPE_BYTES), min(stop, (stripe + 1) * STRIPE_BYTES)
             # A replica may have missed a write, but a quorum has not.
             for level in (self.driver.Consistency.LOCAL_ONE, self.driver.Consistency.QUORUM):
                 rows = await self.execute(select.bind([key, stripe, low, high], consistency=level))
                 found = [row.column_value_by_index(0) or b"" for row in rows]
                 if (size := sum(map(len, found))) == high - low:
-                    return found
+                    for data in found:
+                        reply[low - start : low - start + len(data)] = data
+                        low += len(data)
+                    return
             raise Fault(
                 Failure.MISSING,
                 "its rows are missing or damaged. Was the table changed, or a copy of the dataset "
@@ -80,7 +86,8 @@ class Keyspace:
             )
 
         stripes = range(start // STRIPE_BYTES, (stop - 1) // STRIPE_BYTES + 1)
-        return b"".join(row for rows in await several_at_once(rows_of, stripes) for row in rows)
+        await several_at_once(fill, stripes)
+        return reply.obj
 
     async def execute(self, statement: Any) -> Any:
         """One attempt at a bound statement, or at CQL text."""
@@ -157,26 +164,20 @@ class Keyspace:
         raise Fault(*found, f"{kind}: {detail}")
 
 
-async def several_at_once(
-    function: Callable[[Item], Awaitable[Any]], items: Sequence[Item]
-) -> list[Any]:
-    """The results in order. The first failure cancels the rest."""
-    if len(items) == 1:
-        return [await function(items[0])]
-    results: list[Any] = [None] * len(items)
-    waiting = enumerate(items)
+async def several_at_once(work: Callable[[Item], Awaitable[None]], items: Sequence[Item]) -> None:
+    """The first failure cancels the rest."""
+    waiting = iter(items)
 
-    async def work() -> None:
-        for number, item in waiting:
-            results[number] = await function(item)
+    async def take_turns() -> None:
+        for item in waiting:
+            await work(item)
 
-    workers = [asyncio.ensure_future(work()) for _ in items[:_STRIPES_AT_ONCE]]
+    lanes = [asyncio.ensure_future(take_turns()) for _ in items[:_STRIPES_AT_ONCE]]
     try:
-        await asyncio.gather(*workers)
+        await asyncio.gather(*lanes)
     finally:
-        for worker in workers:
-            worker.cancel()
-    return results
+        for lane in lanes:
+            lane.cancel()
 
 
 def _tls_arguments(options: CassandraOptions) -> dict[str, Any]:
