@@ -38,6 +38,7 @@ def select(
     engine: Annotated[str, typer.Option(help="'local' or 'spark'.")] = "local",
     version: cli.VersionOption = None,
     branch: cli.BranchOption = None,
+    as_json: cli.JsonOption = False,
     storage_option: cli.StorageOption = None,
     allow: cli.AllowOption = None,
 ) -> None:
@@ -53,7 +54,10 @@ def select(
         decide_on(engine, plan)
     selection = headrace.Selection(plan)
     selection.save(output)
-    print(f"{selection.explain()}\nSaved {len(selection):,} windows to {output}")
+    if as_json:
+        cli.print_selection(selection, with_plan=True, with_rows=False)
+    else:
+        print(f"{selection.explain()}\nSaved {len(selection):,} windows to {output}")
 
 
 def decide_on(engine: str, plan: Plan) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import sys
 import warnings
+from datetime import date, timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,11 +17,16 @@ import headrace
 from headrace._errors import HeadraceError
 from headrace._units import format_bytes
 
+if TYPE_CHECKING:
+    from headrace._selection import Selection
+
 _SHOWN_ROWS = 20
 
 app = typer.Typer(
     name="headrace",
-    help="A tensor lakehouse: index array files, and query them with SQL.",
+    help="A tensor lakehouse: index array files, and query them with SQL.\n\n"
+    "Example: headrace ingest 'era5/*.nc' s3://bucket/era5\n\n"
+    'Example: headrace query s3://bucket/era5 "max(tp) > 0.02" --window time=4,lat=128,lon=128',
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -199,6 +206,7 @@ def query(
     ] = None,
     version: VersionOption = None,
     branch: BranchOption = None,
+    as_json: JsonOption = False,
     storage_option: StorageOption = None,
     allow: AllowOption = None,
 ) -> None:
@@ -212,13 +220,18 @@ def query(
     opened = headrace.open(dataset, version, options, branch=branch, allow=allow)
     asked = query_options(stride, step, offset, edges, gaps, table, param)
     if estimate:
-        print(opened.explain(sql, lengths(window, "--window"), **asked))
+        text = opened.explain(sql, lengths(window, "--window"), **asked)
+        print(json.dumps({"version": opened.version, "explain": text}) if as_json else text)
         return
     selection = opened.query(sql, lengths(window, "--window"), **asked)
+    if output is not None:
+        _write_table(selection.to_arrow(), output)
+    if as_json:
+        print_selection(selection, with_plan=explain, with_rows=output is None and not explain)
+        return
     if explain or not len(selection):
         print(selection.explain())
     if output is not None:
-        _write_table(selection.to_arrow(), output)
         print(f"Wrote {len(selection):,} windows to {output}")
     elif len(selection) and not explain:
         from headrace._query.table import window_table
@@ -236,8 +249,8 @@ def bench(
     window: Annotated[
         str | None, typer.Option(metavar="DIM=N,...", help="Default: a block.")
     ] = None,
-    batch_size: int = 32,
-    memory: str = "1GiB",
+    batch_size: Annotated[int, typer.Option(help="Windows in a batch.")] = 32,
+    memory: Annotated[str, typer.Option(metavar="SIZE", help="The loader's bound.")] = "1GiB",
     seconds: Annotated[float, typer.Option(help="For each of the three measurements.")] = 5.0,
     version: VersionOption = None,
     branch: BranchOption = None,
@@ -262,6 +275,25 @@ def bench(
         print(f"{name.replace('_', ' '):<16}{format_bytes(found[name]):>10}/s")
     print(f"All in delivered bytes. Streaming fetched {format_bytes(found['fetched'])}/s.")
     print(f"Limited by {found['limit']}: {found['advice']}")
+
+
+def print_selection(selection: Selection, *, with_plan: bool, with_rows: bool) -> None:
+    found: dict[str, Any] = {"version": selection.version, "windows": len(selection)}
+    if with_plan:
+        found["explain"] = selection.explain()
+    if with_rows:
+        rows = selection.to_arrow().to_pylist()
+        found["rows"] = [{name: _plain(value) for name, value in row.items()} for row in rows]
+    print(json.dumps(found))
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no times, durations or infinities."""
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, date):
+        return value.isoformat()
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _write_table(table: Any, path: Path) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Annotated
 
 import typer
@@ -20,6 +21,7 @@ def export(
     engine: EngineOption = "local",
     version: cli.VersionOption = None,
     branch: cli.BranchOption = None,
+    as_json: cli.JsonOption = False,
     storage_option: cli.StorageOption = None,
     allow: cli.AllowOption = None,
 ) -> None:
@@ -39,4 +41,4 @@ def export(
         storage_options=cli.pairs(storage_option, "--storage-option"),
         allow=allow,
     )
-    print(f"Exported version {exported}")
+    print(json.dumps({"version": exported}) if as_json else f"Exported version {exported}")

@@ -19,7 +19,12 @@ if TYPE_CHECKING:
     from headrace_indexing._jobs.pending import Pending
 
 jobs = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
-app.add_typer(jobs, name="job", help="Check or run a job that a YAML file describes.")
+app.add_typer(
+    jobs,
+    name="job",
+    help="Check or run a job that a YAML file describes.\n\n"
+    "Example: headrace job check conf/jobs/era5.yaml",
+)
 
 FileArgument = Annotated[str, typer.Argument(metavar="JOB", help="A YAML file.")]
 IntervalOption = Annotated[
@@ -76,6 +81,8 @@ def ingest(
 ) -> None:
     """Ingest the job's new files, if there are any.
 
+    Example: headrace job ingest conf/jobs/era5.yaml --interval 2024-06-01/2024-06-02
+
     Example: spark-submit conf/spark/headrace_job.py job ingest conf/jobs/era5.yaml
     """
     found = _pending(file, interval)
@@ -130,7 +137,7 @@ def status(file: FileArgument, as_json: JsonOption = False) -> None:
 
 
 @jobs.command()
-def upkeep(file: FileArgument) -> None:
+def upkeep(file: FileArgument, as_json: JsonOption = False) -> None:
     """Compact the job's dataset, verify the result, and then vacuum, as its `upkeep` says.
 
     Example: headrace job upkeep conf/jobs/era5.yaml
@@ -141,16 +148,29 @@ def upkeep(file: FileArgument) -> None:
     config = Config(file)
     arguments = config.lakehouse_arguments()
     if existing(Location.parse(arguments["dataset"], arguments.get("storage_options"))) is None:
-        print("The job has not made its dataset yet.")
+        if as_json:
+            print_json({"ok": True, "version": None, "vacuum": None})
+        else:
+            print("The job has not made its dataset yet.")
         return
-    lakehouse = headrace_indexing.Lakehouse(**arguments)
+    lakehouse, keep = headrace_indexing.Lakehouse(**arguments), config.job.upkeep.vacuum
+    checks: list[dict[str, Any]] = [{"data": False}]
     if config.job.upkeep.compact:
-        before = lakehouse.log(1)[0].version
-        print_version(lakehouse.compact(), as_json=False)
-        print_verified(lakehouse.verify(since=before, data=config.job.verify.data), as_json=False)
-    print_verified(lakehouse.verify(data=False), as_json=False)
-    if config.job.upkeep.vacuum is not None:
-        print_vacuumed(lakehouse.vacuum(config.job.upkeep.vacuum, delete=True), as_json=False)
+        checks.insert(0, {"since": lakehouse.log(1)[0].version, "data": config.job.verify.data})
+        compacted = lakehouse.compact()
+        if not as_json:
+            print_version(compacted, as_json)
+    for options in checks:
+        verified = lakehouse.verify(**options)
+        # A failure is printed in either form, and ends the command before the vacuum.
+        if not (as_json and verified.ok):
+            print_verified(verified, as_json)
+    vacuumed = None if keep is None else lakehouse.vacuum(keep, delete=True)
+    if as_json:
+        removed = asdict(vacuumed) if vacuumed else None
+        print_json({"ok": True, "version": verified.version, "vacuum": removed})
+    elif vacuumed:
+        print_vacuumed(vacuumed, as_json)
 
 
 def _pending(file: str, interval: str | None) -> Pending:
