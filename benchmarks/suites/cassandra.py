@@ -8,9 +8,9 @@ from tests.proxy import Proxy
 
 # By delay: (requests in flight, processes).
 SWEEPS = {
-    0: [(8, 1), (32, 1), (128, 1), (32, 2), (128, 2)],
-    0.02: [(64, 1), (256, 1), (256, 2)],
-    0.15: [(256, 1), (512, 1), (1024, 2)],
+    0: [(32, 1), (16, 2), (32, 2), (128, 2)],
+    0.02: [(64, 1), (128, 2), (256, 2)],
+    0.15: [(256, 1), (256, 2), (512, 2)],
 }
 # The server's compiler needs this long to reach its speed.
 _WARM_UP_SECONDS = 10
