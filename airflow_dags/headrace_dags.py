@@ -21,6 +21,7 @@ UPKEEP_CRON = os.environ.get("HEADRACE_UPKEEP_CRON", "@weekly")
 
 JOB_FILE = "spark/headrace_job.py"
 IVY_SETTINGS = "spark.jars.ivySettings"
+FAILED_INSPECTION = 3
 RETRY_DELAY = timedelta(minutes=5)
 
 
@@ -114,6 +115,19 @@ def find_new_files(file, data_interval_start=None, data_interval_end=None):
     return {"interval": interval, "since": f"--since={since}"}
 
 
+@task
+def inspect(file, since):
+    """The gate. It reads the index, which needs no cluster, and a retry would find the same."""
+    finished = subprocess.run(
+        [COMMAND, "job", "inspect", file, since], capture_output=True, text=True, check=False
+    )
+    print(finished.stdout)
+    if finished.returncode == FAILED_INSPECTION:
+        raise AirflowFailException(f"The new version failed its inspection. {finished.stdout}")
+    if finished.returncode:
+        raise RuntimeError(f"headrace job inspect failed. {finished.stderr}")
+
+
 def indexing_dag(entry):
     job, asset = entry["job"], Asset(f"headrace/{entry['name']}")
     schedule = job["schedule"]
@@ -137,7 +151,7 @@ def indexing_dag(entry):
         found = find_new_files(entry["file"])
         ingest = step_of(entry, "ingest", "ingest", [found["interval"]])
         verify = step_of(entry, "verify", "verify", [found["since"]], job["verify"]["engine"])
-        ingest >> verify >> publish()
+        ingest >> verify >> inspect(entry["file"], found["since"]) >> publish()
     return dag
 
 

@@ -14,6 +14,7 @@ import headrace
 from headrace_indexing import Lakehouse, ingest
 from tests import submitting
 from tests.conftest import lacking
+from tests.files import write_netcdf
 from tests.lake import BLOCK, EPOCH, SOAK, check_latest, write_days
 from tests.servers import ROOT
 
@@ -84,7 +85,7 @@ def spark_job(folder, dataset, **more):
 
 
 def all_tasks(state):
-    return dict.fromkeys(("find_new_files", "ingest", "verify", "publish"), state)
+    return dict.fromkeys(("find_new_files", "ingest", "verify", "inspect", "publish"), state)
 
 
 def test_a_run_writes_to_gcs_and_publishes_its_asset(airflow, gcs, tmp_path):
@@ -163,3 +164,16 @@ def test_the_example_jobs_give_dags_and_a_broken_one_spoils_only_its_own(airflow
     assert request["pyspark_job"]["args"] == ["job", "upkeep", "gs://my-lake/conf/jobs/ocean.yaml"]
     assert "delta-spark" in request["pyspark_job"]["properties"]["spark.jars.packages"]
     assert "Did you mean 'sources'" in error
+
+
+@pytest.mark.skipif(not SOAK, reason="`make soak` runs it")
+def test_a_version_that_fails_its_inspection_is_not_published(airflow, tmp_path):
+    fields = spark_job(tmp_path, tmp_path / "lake", engine="local", block={"time": 1})
+    del fields["spark"]
+    airflow.only_job("gated", **fields | {"schedule": {"late": "0", "retries": 2}})
+    time = ("time", [1.0], {"units": "days since 2000-01-01"})
+    write_netcdf(tmp_path / f"{EPOCH + 1}.nc", time=time, a=("time x", [[1.0, np.inf]]))
+    with pytest.raises(AssertionError):
+        airflow.run_dag("headrace_gated", 1)
+    tried = "SELECT task_id, state, try_number FROM task_instance WHERE dag_id = 'headrace_gated'"
+    assert {("inspect", "failed", 1), ("publish", "upstream_failed", 0)} < set(airflow.sql(tried))

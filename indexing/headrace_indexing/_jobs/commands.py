@@ -12,6 +12,7 @@ import typer
 import headrace_indexing
 from headrace._cli import JsonOption, app, printable
 from headrace._errors import HeadraceError
+from headrace._quality.command import print_inspected
 from headrace._storage.location import Location
 from headrace_indexing._commands import print_json, print_vacuumed, print_verified, print_version
 
@@ -117,6 +118,31 @@ def verify(
     arguments["engine"] = config.job.verify.engine or config.job.engine
     lakehouse = headrace_indexing.Lakehouse(**arguments)
     print_verified(lakehouse.verify(since=since or None, data=config.job.verify.data), as_json)
+
+
+@jobs.command()
+def inspect(
+    file: FileArgument,
+    since: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="Fail only on what has grown since.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Inspect the job's dataset, and exit with status 3 on what its `inspect.fail_on` names.
+
+    Example: headrace job inspect conf/jobs/era5.yaml --since 411
+    """
+    from headrace._index.tree import Index
+    from headrace._quality import inspection
+    from headrace_indexing._jobs.config import Config
+
+    config = Config(file)
+    given, asked = config.lakehouse_arguments(), config.job.inspect
+    place = Location.parse(given["dataset"], given.get("storage_options"))
+    place, branch = place.allowing(given.get("allow")), given.get("branch")
+    index = Index.open(place, None, branch)
+    older = Index.open(place, since, branch) if since else None
+    print_inspected(inspection.inspect(index, asked.fail_on, older, (), asked.classes), as_json)
 
 
 @jobs.command()

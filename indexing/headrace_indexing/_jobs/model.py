@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from headrace._errors import HeadraceError, suggest
+from headrace._quality.findings import USUALLY_FAULTS, checks_named
 from headrace_indexing._durations import parse_duration
 from headrace_indexing._jobs.document import Document
 
@@ -31,6 +32,13 @@ def _duration(text: str) -> str:
     except HeadraceError as error:
         raise ValueError(str(error).rstrip(".")) from None
     return text
+
+
+def _checks(names: list[str]) -> list[str]:
+    try:
+        return list(checks_named(names))
+    except HeadraceError as error:
+        raise ValueError(str(error).rstrip(".")) from None
 
 
 def _cron(text: str) -> str:
@@ -105,6 +113,11 @@ class Verify(_Section):
     data: bool = True
 
 
+class Inspect(_Section):
+    fail_on: Annotated[Names, AfterValidator(_checks)] = list(USUALLY_FAULTS)
+    classes: Names = []
+
+
 class Upkeep(_Section):
     compact: bool = True
     vacuum: Duration | None = None
@@ -147,6 +160,7 @@ class JobFile(IngestOptions):
     spark: Spark = Spark()
     dataproc: Dataproc | None = None
     verify: Verify = Verify()
+    inspect: Inspect = Inspect()
     upkeep: Upkeep = Upkeep()
 
     @model_validator(mode="after")
