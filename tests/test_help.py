@@ -17,6 +17,7 @@ SERVERS = {"view"}
 USES = [
     "ingest {file} grid --block time=2",
     "info grid",
+    "inspect grid",
     "query grid 'max(v) > 7000' --window time=2",
     "select grid 'max(v) > 7000' --window time=2 --output selection.json",
     "bench grid --seconds 0.02",
@@ -37,6 +38,7 @@ USES = [
     "job pending job.yaml",
     "job ingest job.yaml",
     "job verify job.yaml",
+    "job inspect job.yaml",
     "job status job.yaml",
     "job upkeep job.yaml",
 ]

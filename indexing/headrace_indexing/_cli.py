@@ -12,6 +12,7 @@ import headrace_indexing
 import headrace_indexing._exporting.command
 import headrace_indexing._jobs.commands
 import headrace_indexing._selecting
+import headrace_indexing._viewer.command
 from headrace._cli import (
     AllowOption,
     BranchOption,

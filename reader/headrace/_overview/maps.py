@@ -95,15 +95,14 @@ def _worth_opening(found: Overlaps, region: Region) -> Array:
     shapes = found.field("stop") - found.field("start")
     boxes = _BOXES_A_SIDE if len(region.shown) > 1 else _BOXES_IN_A_LINE
     fine = {dim: ceil_div(stop - start, boxes) for dim, (start, stop) in region.ranges.items()}
-    is_large = (shapes > [fine.get(dim, math.inf) for dim in variable.dims]).any(axis=1)
-    is_large &= found.field("valid") > 0
-    if (rows := is_large & (levels > BLOCK_LEVEL)).any():
+    too_long = shapes > [fine.get(dim, math.inf) for dim in variable.dims]
+    too_long &= found.field("valid")[:, None] > 0
+    if (rows := too_long.any(axis=1) & (levels > BLOCK_LEVEL)).any():
         most = np.minimum(found.field("blocks")[rows], FANOUT).sum()
         return np.asarray(rows & (most <= _MOST_ROWS))
-    blocks = is_large & (levels == BLOCK_LEVEL) & (found.field("min") < found.field("max"))
-    if variable.tile is None or ceil_div(shapes[blocks], variable.tile).prod(1).sum() > _MOST_TILES:
-        return np.zeros(len(blocks), bool)
-    return np.asarray(blocks)
+    tiles = ceil_div(shapes, variable.tile or shapes)
+    blocks = (too_long & (tiles > 1)).any(axis=1) & (levels == BLOCK_LEVEL)
+    return np.asarray(blocks & (tiles[blocks].prod(axis=1).sum() <= _MOST_TILES))
 
 
 def _statistic(name: str, nodes: Array, owner: Array, count: int) -> Array:
