@@ -41,11 +41,11 @@ def steady(stream, seconds, windows):
 
 
 def switch_off(part):
-    from headrace._reading import blocks
+    from headrace._reading import requests
     from headrace._storage import depth, fetcher
 
     if part == "merging":
-        blocks.merge_ranges = lambda keys, *_: [slice(n, n + 1) for n in range(len(keys))]
+        requests.merge_ranges = lambda keys, *_: [slice(n, n + 1) for n in range(len(keys))]
     elif part == "adaptive depth":
         depth.MOST_DEPTH = depth.FIRST_DEPTH
     elif part == "repeats":
@@ -131,7 +131,7 @@ def first_batch(url):
 
 
 def ceilings(url, seconds):
-    from headrace._rates import measure
+    from headrace._cli.rates import measure
 
     batches = readers.select(f"{url}/full", "blocks").to_numpy(readers.BATCH, shuffle=True)
     found = measure(batches, seconds)
@@ -143,7 +143,7 @@ def writing(writer, source="ingest", **settings):
     write = field.write_headrace if writer == "headrace" else field.write_zarr
     target = field.FOLDER / "written"
     for module in (
-        ["headrace_indexing._ingest", "headrace_indexing._engines.local", "h5py"]
+        ["headrace_indexing._ingesting.ingest", "headrace_indexing._engines.local", "h5py"]
         if writer == "headrace"
         else ["xarray", "dask.array", "zarr", "netCDF4"]
     ):

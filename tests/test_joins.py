@@ -230,7 +230,7 @@ def test_another_table_is_another_query(ds):
 
 
 def test_select_saves_the_same_on_both_engines(spark, field_path, ds, tmp_path):
-    from headrace_indexing._selecting import decide_on
+    from headrace_indexing._engines.deciding import decide_on
 
     (tmp_path / "storms.csv").write_text(GERMAN)
     flags = [

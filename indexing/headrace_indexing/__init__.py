@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from headrace_indexing._editing.repointing import repoint
     from headrace_indexing._exporting.zarr import export
-    from headrace_indexing._ingest import IngestResult, ingest
+    from headrace_indexing._ingesting.ingest import IngestResult, ingest
     from headrace_indexing._lakehouse import Lakehouse
     from headrace_indexing._regions.transaction import Transaction
-    from headrace_indexing._repointing import repoint
     from headrace_indexing._writing.commit import ConflictError
 
 __all__ = [
@@ -23,12 +23,12 @@ __all__ = [
 
 _MODULES = {
     "ConflictError": "_writing.commit",
-    "IngestResult": "_ingest",
+    "IngestResult": "_ingesting.ingest",
     "Lakehouse": "_lakehouse",
     "Transaction": "_regions.transaction",
     "export": "_exporting.zarr",
-    "ingest": "_ingest",
-    "repoint": "_repointing",
+    "ingest": "_ingesting.ingest",
+    "repoint": "_editing.repointing",
 }
 
 

@@ -27,9 +27,9 @@ from headrace._units import GIB, whole_number
 from headrace._view import View
 from headrace._view.regions import Reading, Region, read_all
 from headrace_indexing._checkpoints import layout as stored
-from headrace_indexing._growing import existing
 from headrace_indexing._writing.objects import at_once, exists
 from headrace_indexing._writing.spine import segment_rows
+from headrace_indexing._writing.target import existing
 
 # Tensors that are not in this process's memory come through it, this much at a time.
 _STAGING_BYTES = 1 * GIB

@@ -32,13 +32,13 @@ from headrace_indexing._checkpoints.layout import ATTRIBUTE, OBJECTS, OPERATION,
 from headrace_indexing._checkpoints.shards import Layout, Shard, edges_of, write_shards
 from headrace_indexing._editing.splicing import new_tree
 from headrace_indexing._engines import Work, make_engine
-from headrace_indexing._growing import existing
 from headrace_indexing._planning.manifests import new_id
 from headrace_indexing._regions.packing import top_level
 from headrace_indexing._regions.transaction import closer
 from headrace_indexing._writing.commit import Change, Job
 from headrace_indexing._writing.rows import in_key_order
 from headrace_indexing._writing.spine import segment_rows
+from headrace_indexing._writing.target import existing
 
 
 @dataclass(frozen=True)

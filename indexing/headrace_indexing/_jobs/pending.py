@@ -9,7 +9,7 @@ from typing import Any
 from headrace._errors import HeadraceError
 from headrace._index.tree import Index
 from headrace._storage.location import Location, by_protocol, protocol_of
-from headrace_indexing._growing import existing, not_yet_taken
+from headrace_indexing._ingesting.growing import not_yet_taken
 from headrace_indexing._jobs.config import Config, Interval
 from headrace_indexing._jobs.model import moment
 from headrace_indexing._planning.patterns import Pattern
@@ -20,6 +20,7 @@ from headrace_indexing._sources.files import SourceFile
 from headrace_indexing._sources.finding import NoSources
 from headrace_indexing._sources.naming import Given, files_of, given_sources
 from headrace_indexing._writing.objects import at_once
+from headrace_indexing._writing.target import existing
 
 
 @dataclass(frozen=True)

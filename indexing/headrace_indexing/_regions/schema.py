@@ -21,7 +21,7 @@ from headrace._format.manifest import Coordinate, Manifest, Segment, Variable
 from headrace._format.schema import FANOUT
 from headrace._format.summary import EXACT_FLOATS
 from headrace._units import MIB, format_bytes
-from headrace_indexing._arguments import lengths_of
+from headrace_indexing._ingesting.arguments import lengths_of
 from headrace_indexing._planning.detail import Detail
 from headrace_indexing._planning.manifests import new_id
 from headrace_indexing._planning.shapes import bit_count, choose_block

@@ -24,7 +24,6 @@ from headrace._storage.location import Location, Prefixes
 from headrace_indexing._editing.blocks import files_of, lean
 from headrace_indexing._editing.splicing import Trees, new_tree, stored_trees
 from headrace_indexing._engines import Engine, Work, make_engine
-from headrace_indexing._growing import existing
 from headrace_indexing._regions import conflicts
 from headrace_indexing._regions.packing import top_level
 from headrace_indexing._regions.schema import NewArray, describe_array, with_array
@@ -33,6 +32,7 @@ from headrace_indexing._regions.writer import Contribution, Handover, Target, Wr
 from headrace_indexing._writing.commit import Change, ConflictError, Job
 from headrace_indexing._writing.homes import with_home
 from headrace_indexing._writing.tables import NO_ROWS
+from headrace_indexing._writing.target import existing
 
 _NO_FILES = Snapshot(-1, [], *np.empty((2, 0), np.int64), *np.empty((2, 0, 3), np.int64))
 

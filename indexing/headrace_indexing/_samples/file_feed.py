@@ -15,7 +15,7 @@ import xxhash
 from headrace._arrays import weighted_slices
 from headrace._errors import HeadraceError
 from headrace_indexing._engines import Engine, Work
-from headrace_indexing._headers import in_batches
+from headrace_indexing._ingesting.headers import in_batches
 from headrace_indexing._samples import feeds
 from headrace_indexing._samples.archives import DamagedArchive, is_compressed, samples_in
 from headrace_indexing._samples.columns import table_of

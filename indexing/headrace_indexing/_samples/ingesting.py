@@ -16,7 +16,6 @@ from headrace._format.manifest import Manifest
 from headrace._index.tree import Index
 from headrace._storage.location import Location
 from headrace_indexing._engines import make_engine
-from headrace_indexing._growing import existing
 from headrace_indexing._samples.adding import Addition, Outcome, Overtaken
 from headrace_indexing._samples.feeds import Feed
 from headrace_indexing._samples.file_feed import FileFeed
@@ -29,6 +28,7 @@ from headrace_indexing._samples.taken import News, news_in
 from headrace_indexing._sources.naming import Given, given_sources
 from headrace_indexing._sources.objects import is_array_object
 from headrace_indexing._writing.commit import Job
+from headrace_indexing._writing.target import existing
 
 _MOST_FRESH_STARTS = 10
 

@@ -9,7 +9,8 @@ import numpy as np
 from sqlglot import exp
 
 from headrace._arrays import Array
-from headrace._cli import lengths
+from headrace._cli.rates import block_window
+from headrace._cli.shared import lengths
 from headrace._dataset import Dataset
 from headrace._errors import HeadraceError
 from headrace._format.manifest import SAMPLE, Variable
@@ -22,7 +23,6 @@ from headrace._query.explain import blocks_under, explain, stored_bytes
 from headrace._query.plan import Plan
 from headrace._query.runs import Runs
 from headrace._query.table import first_rows
-from headrace._rates import block_window
 from headrace._sql.expression import variables_of
 from headrace._storage.fetcher import Fetcher
 from headrace_indexing._viewer.drawing import READ_FREELY, drawn_thumbnail

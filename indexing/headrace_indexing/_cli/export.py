@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from headrace import _cli as cli
-from headrace_indexing._commands import EngineOption
+from headrace._cli import shared as cli
+from headrace_indexing._cli.shared import EngineOption
 
 
 @cli.app.command()

@@ -8,13 +8,9 @@ from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
 
-from headrace._errors import HeadraceError, SourceError
+from headrace._errors import SourceError
 from headrace._format.manifest import Manifest, Segment
-from headrace._format.schema import INDEX_FOLDER, PACKS_FOLDER, STAGING_FOLDER
 from headrace._index.tree import Index
-from headrace._index.versions import MAIN
-from headrace._storage.delta_log import load_snapshot
-from headrace._storage.location import Location
 from headrace_indexing._editing.placing import Arrival, Incoming, Placement
 from headrace_indexing._editing.splicing import Piece, Splicer, trees_of
 from headrace_indexing._engines import Engine, Work
@@ -22,7 +18,7 @@ from headrace_indexing._writing.commit import Change, ConflictError, Job
 from headrace_indexing._writing.packs import run_task
 from headrace_indexing._writing.records import sources_taken, summary_of
 
-__all__ = ["Arrival", "Piece", "add_steps", "existing", "not_yet_taken"]
+__all__ = ["Arrival", "Piece", "add_steps", "not_yet_taken"]
 
 
 class _Identified(Protocol):
@@ -31,30 +27,6 @@ class _Identified(Protocol):
 
 
 File = TypeVar("File", bound=_Identified)
-
-
-def existing(dataset: Location, branch: str | None = None) -> Index | None:
-    """The dataset's latest version, or None if a new one may be made there."""
-    if dataset.protocol in ("http", "https"):
-        raise HeadraceError(f"Cannot write to {dataset}: HTTP is for reading only.")
-    with dataset.errors("open"):
-        filesystem, path = dataset.filesystem()
-        if filesystem.isfile(path):
-            raise HeadraceError(f"{dataset} is a file. The last argument is the dataset's folder.")
-        entries = filesystem.ls(path, detail=False) if filesystem.isdir(path) else []
-    if branch not in (None, MAIN):
-        return Index.open(dataset, branch=branch)
-    if snapshot := load_snapshot(dataset / INDEX_FOLDER):
-        return Index(dataset, snapshot)
-    names = {entry.rstrip("/").rpartition("/")[2] for entry in entries if entry.rstrip("/") != path}
-    if foreign := sorted(
-        names - {INDEX_FOLDER, PACKS_FOLDER, STAGING_FOLDER, ".DS_Store", "lost+found"}
-    ):
-        raise HeadraceError(
-            f"{dataset} holds {foreign[0]!r} and is not a Headrace dataset. The last argument is "
-            "the dataset's folder: give a new or empty one."
-        )
-    return None
 
 
 def not_yet_taken(

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from headrace import _cli as cli
+from headrace._cli import shared as cli
 
 
 @cli.app.command()

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import headrace_indexing
-from headrace._cli import JsonOption, app, printable
+from headrace._cli.inspect import print_inspected
+from headrace._cli.shared import JsonOption, app, printable
 from headrace._errors import HeadraceError
-from headrace._quality.command import print_inspected
 from headrace._storage.location import Location
-from headrace_indexing._commands import print_json, print_vacuumed, print_verified, print_version
+from headrace_indexing._cli.shared import print_json, print_version
+from headrace_indexing._cli.upkeep import print_vacuumed, print_verified
 
 if TYPE_CHECKING:
     from headrace_indexing._jobs.pending import Pending
@@ -168,8 +169,8 @@ def upkeep(file: FileArgument, as_json: JsonOption = False) -> None:
 
     Example: headrace job upkeep conf/jobs/era5.yaml
     """
-    from headrace_indexing._growing import existing
     from headrace_indexing._jobs.config import Config
+    from headrace_indexing._writing.target import existing
 
     config = Config(file)
     arguments = config.lakehouse_arguments()

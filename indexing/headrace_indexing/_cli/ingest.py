@@ -1,4 +1,4 @@
-"""The `headrace` command: the reader's subcommands, and those that write."""
+"""`headrace ingest` and `headrace repoint`."""
 
 from __future__ import annotations
 
@@ -9,11 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import headrace_indexing
-import headrace_indexing._exporting.command
-import headrace_indexing._jobs.commands
-import headrace_indexing._selecting
-import headrace_indexing._viewer.command
-from headrace._cli import (
+from headrace._cli.shared import (
     AllowOption,
     BranchOption,
     DatasetArgument,
@@ -23,14 +19,14 @@ from headrace._cli import (
     lengths,
     pairs,
     printable,
-    run,
 )
 from headrace._errors import HeadraceError
 from headrace._units import format_bytes
-from headrace_indexing._commands import SingleWriterOption
+from headrace_indexing._cli.shared import SingleWriterOption
 
 if TYPE_CHECKING:
-    from headrace_indexing._ingest import IngestResult
+    from headrace_indexing._ingesting.ingest import IngestResult
+
 
 _SHOWN_LEFT_OUT = 10
 
@@ -252,7 +248,3 @@ def _number(text: str) -> float:
         return int(text) if text.lstrip("+-").isdigit() else float(text)
     except ValueError:
         raise HeadraceError(f"--nodata takes a number, not {text!r}.") from None
-
-
-def main() -> None:
-    run()

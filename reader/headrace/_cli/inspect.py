@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import headrace
-from headrace import _cli as cli
+from headrace._cli import shared as cli
 from headrace._quality.findings import CHECKS, USUALLY_FAULTS, checks_named, counted
 
 # An error gives 1, and a wrong use of a command 2.

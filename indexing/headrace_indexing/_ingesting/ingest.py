@@ -14,10 +14,16 @@ from headrace._errors import HeadraceError, SourceError
 from headrace._format.manifest import Manifest
 from headrace._index.tree import Index
 from headrace._storage.location import Location, Prefixes, by_protocol, protocol_of
-from headrace_indexing._arguments import arrangement_by, forms_by, lengths_of, names_in, wanted_by
 from headrace_indexing._engines import Engine, make_engine
-from headrace_indexing._growing import Arrival, Piece, add_steps, existing, not_yet_taken
-from headrace_indexing._headers import Headers, in_batches, read_headers
+from headrace_indexing._ingesting.arguments import (
+    arrangement_by,
+    forms_by,
+    lengths_of,
+    names_in,
+    wanted_by,
+)
+from headrace_indexing._ingesting.growing import Arrival, Piece, add_steps, not_yet_taken
+from headrace_indexing._ingesting.headers import Headers, in_batches, read_headers
 from headrace_indexing._planning.assembly import Arrangement, Assembly, assemble
 from headrace_indexing._planning.detail import Detail
 from headrace_indexing._planning.manifests import next_manifest
@@ -31,6 +37,7 @@ from headrace_indexing._sources.files import SourceFile
 from headrace_indexing._sources.naming import files_of, given_sources
 from headrace_indexing._writing.commit import Job
 from headrace_indexing._writing.homes import with_home
+from headrace_indexing._writing.target import existing
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The way from files to a commit, step by step."""
