@@ -164,7 +164,8 @@ def _open_deeplake(url):
 def deeplake(url, share, run, ahead, threads):
     """Its asynchronous reads of `run` rows at random places, `ahead` batches of them at once.
 
-    Its own shuffle, a DataLoader over `ds.pytorch()`, waits for one row at a time.
+    Its own shuffle, a DataLoader over `ds.pytorch()`, waits for one row at a time. Runs are
+    not mixed within, so this shuffles less than the other loaders do.
     """
     import torch
 

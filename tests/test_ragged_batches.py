@@ -130,6 +130,18 @@ def test_undecoded_bytes_with_repeats_and_aggregates(photos, given):
         np.testing.assert_array_equal(row["track"], sample["track"])
 
 
+def test_a_mix_of_other_shapes_is_ragged(photos, given):
+    mixed = headrace.mix([select(photos, "image", f"n = {n}") for n in (1, 2)])
+    for row in rows_of(mixed.to_numpy()):
+        np.testing.assert_array_equal(row["image"], by_pillow(given[row["n"]]["image"]))
+    assert next(iter(mixed.to_numpy(sample_transform=Resize((5, 6)))))["image"].shape == (
+        2,
+        5,
+        6,
+        3,
+    )
+
+
 def test_a_plain_crop_is_exact(photos, given):
     for random in (False, True):
         crop = Crop((30, 40), random=random)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -14,6 +14,7 @@ from headrace._errors import HeadraceError
 from headrace._format import times
 from headrace._loader.collate import Batch, collate, pad, transformed
 from headrace._loader.draw import Draw
+from headrace._loader.lookahead import located_ahead
 from headrace._loader.order import Windows
 from headrace._loader.samples import SampleReader
 from headrace._loader.shaping import Shape, Shaping, forms_of, window_shape
@@ -50,11 +51,15 @@ def _common_columns(plans: Sequence[Plan], shaping: Shaping) -> Columns:
     every, common = [columns_of(plan, shaping) for plan in plans], {}
     for output in every[0]:
         shapes, dtypes = zip(*(columns[output] for columns in every), strict=True)
-        if len(set(shapes)) > 1:
+        is_ragged = output in plans[0].query.tensors and len(set(map(len, shapes))) == 1
+        if len(set(shapes)) > 1 and not is_ragged:
             raise HeadraceError(
                 f"The mixed selections would give {output!r} different shapes: {set(shapes)}."
             )
-        common[output] = shapes[0], np.result_type(*dtypes)
+        shape = tuple(
+            axis[0] if len(set(axis)) == 1 else None for axis in zip(*shapes, strict=True)
+        )
+        common[output] = shape, np.result_type(*dtypes)
     return common
 
 
@@ -86,6 +91,9 @@ class BatchMaker:
             Lookup(plan.index, fetcher, plan.layout.grid)
             for plan, fetcher in zip(draw.plans, fetchers, strict=True)
         ]
+
+    def groups(self, windows: Iterator[Windows]) -> Iterator[Group[_Label]]:
+        return map(self.group, located_ahead(windows, self._draw.plans, self._lookups))
 
     def group(self, windows: Windows) -> Group[_Label]:
         count = len(windows.number)

@@ -20,7 +20,7 @@ from headrace._loader.collate import Batch
 from headrace._loader.draw import Draw
 from headrace._loader.order import Order
 from headrace._loader.settings import Settings
-from headrace._loader.shaping import sample_bytes, undecoded_outputs
+from headrace._loader.shaping import sample_bytes, takes_whole_samples, undecoded_outputs
 from headrace._loader.state import Position, Resume
 from headrace._query.explain import why_empty
 from headrace._reading.buffers import BufferPool
@@ -168,7 +168,8 @@ class Loader:
         """Where this lane's next iteration begins."""
         rank, world_size = self._ranks()
         worker, workers = self._worker() or (0, 1)
-        arrangement = self._settings.arrangement(world_size, workers)
+        waits_stored = all(map(takes_whole_samples, self._draw.plans))
+        arrangement = self._settings.arrangement(world_size, workers, waits_stored=waits_stored)
         board, resume = self._board, self._resume
         if self._loads >= 0:
             is_due = board.row(self._worker() and worker)[0] != board.loads
@@ -205,7 +206,7 @@ class Loader:
                 )
                 return [(self._convert(_only_sample(batch)), places) for batch, places in singles]
 
-            groups = map(maker.group, order.groups(start.rank, start.worker, start.cursor))
+            groups = maker.groups(order.groups(start.rank, start.worker, start.cursor))
             pipeline = stack.enter_context(closing(Pipeline(fetchers, groups, work, limits)))
             asked = time.perf_counter_ns()
             for made in pipeline:

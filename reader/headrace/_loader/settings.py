@@ -19,6 +19,9 @@ from headrace._storage.process import core_count
 from headrace._units import MIB, format_bytes, parse_bytes, whole_number
 
 _POOL_SHARE = 0.32
+# A group of whole samples holds its fetched bytes to its end, and the next needs all of its own
+# at its start. So three must fit, or each group would begin with a wait for the store.
+_STORED_POOL_SHARE = 0.16
 _BATCH_SHARE = 0.2
 # For connections, the plans of groups, and what the allocator holds on to.
 _OVERHEAD_SHARE = 0.36
@@ -111,9 +114,12 @@ class Settings:
             shaping=Shaping.parse(given["sample_transform"], given["ragged"], given["decode"]),
         )
 
-    def arrangement(self, world_size: int, workers: int) -> Arrangement:
+    def arrangement(
+        self, world_size: int, workers: int, *, waits_stored: bool = False
+    ) -> Arrangement:
         remainder = self.remainder or ("keep" if world_size == 1 else "drop")
-        pool = max(int(self.memory * _POOL_SHARE) // workers, 1)
+        share = _STORED_POOL_SHARE if waits_stored else _POOL_SHARE
+        pool = max(int(self.memory * share) // workers, 1)
         return Arrangement(world_size, workers, self.batch_size or 1, remainder, self.mixing, pool)
 
     def most_requests(self, fetchers: int) -> int:

@@ -84,6 +84,11 @@ class Form:
     smooth: bool = False
 
 
+def takes_whole_samples(plan: Plan) -> bool:
+    _, *within = plan.layout.grid.axes.values()
+    return plan.index.manifest.is_collection and not any(axis.windowed for axis in within)
+
+
 def delivered_dims(plan: Plan, dims: Sequence[str]) -> Sequence[str]:
     return dims[1:] if plan.index.manifest.is_collection and dims[:1] == ("sample",) else dims
 
