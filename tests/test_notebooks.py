@@ -25,7 +25,8 @@ NOTEBOOKS = {path.stem: path for path in sorted(ROOT.glob("notebooks/*.ipynb"))}
 def run(tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    # The shell puts its own module there.
+    # The shell changes both, and libraries take them as signs of an interactive session.
+    monkeypatch.setattr(sys, "ps1", "", raising=False)
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     plt.switch_backend("agg")
     shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
