@@ -307,7 +307,7 @@ def test_tls_verifies_the_server(cassandra, stored, home, field, tmp_path):
     namesake, bundle = Authority(tmp_path / "namesake.pem").path, tmp_path / "bundle.pem"
     bundle.write_bytes(Authority(bundle, "other").path.read_bytes() + authority.path.read_bytes())
     read()
-    read(tls_ca=bundle)
+    read(tls_ca=bundle, datacenter="datacenter1")
     read(f"localhost:{cassandra.port}", tls_verify="name")
     for mode in ("address", "name", "authority"):
         with pytest.raises(HeadraceError, match=r"TLS failed.*InvalidPeerCert"):
