@@ -1,7 +1,8 @@
 PYTHON ?= python3
 ENGINE ?= local
 BIN := .venv/bin
-SOAK_TESTS := $(addprefix tests/test_,airflow.py cassandra.py cluster.py crashes.py growing.py model.py regions.py sample_edits.py sample_sources.py spark.py writers.py)
+SOAK_TESTS := $(addprefix tests/test_,airflow.py cassandra.py cluster.py crashes.py growing.py model.py \
+	regions.py sample_edits.py sample_sources.py spark.py writers.py) tests/test_*_properties.py
 
 .PHONY: demo test soak lint services bench constraints clean
 

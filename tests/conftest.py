@@ -11,13 +11,14 @@ import headrace
 from headrace_indexing import ingest
 from tests import cassandra_server, servers
 from tests.files import write_netcdf
+from tests.lake import SOAK
 
 os.environ.update(servers.OFFLINE_ENVIRONMENT)
 
 settings.register_profile(
     "seeded",
     derandomize=not os.environ.get("HEADRACE_EXAMPLES"),
-    max_examples=int(os.environ.get("HEADRACE_EXAMPLES", 150)),
+    max_examples=int(os.environ.get("HEADRACE_EXAMPLES", 300 if SOAK else 80)),
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),

@@ -456,7 +456,7 @@ def test_a_spark_frame(spark, tmp_path):
     check_sound(tmp_path / "ds")
 
 
-@pytest.mark.skipif(not SOAK, reason="slow")
+@pytest.mark.skipif(not SOAK, reason="`make soak` runs it")
 def test_files_and_upkeep_on_spark(spark, tmp_path):
     folder, dataset = write(tmp_path / "in", PETS), tmp_path / "ds"
     ingest(folder, dataset, samples=True)

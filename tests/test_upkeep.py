@@ -115,6 +115,7 @@ def test_reblock_of_one_variable_and_its_refusals(lake):
 
 
 def test_verify_names_each_damaged_pack(lake):
+    assert Lakehouse(lake).verify(3, since=2).blocks in (2, 4)
     packs = sorted(packs_of(lake))
     packs[0].unlink()
     packs[1].write_bytes(packs[1].read_bytes()[:-1] + b"!")
@@ -124,7 +125,6 @@ def test_verify_names_each_damaged_pack(lake):
     assert all(any(pack.name in problem for problem in problems) for pack in packs[:2])
     assert Lakehouse(lake).verify(data=False).ok
     assert Lakehouse(lake).verify(since=9).blocks == 0
-    assert Lakehouse(lake).verify(3, since=2).blocks in (2, 4)
 
 
 @pytest.mark.parametrize(
