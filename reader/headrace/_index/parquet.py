@@ -217,8 +217,8 @@ class IndexFiles:
 
 
 def may_hold(lows: Array, highs: Array, level: int, tree: int, ranges: Array) -> list[int]:
-    key = (level, tree)
-    found = np.flatnonzero(((lows[:, :2] <= key) & (highs[:, :2] >= key)).all(axis=1))
+    has_level = (lows[:, 0] <= level) & (highs[:, 0] >= level)
+    found = np.flatnonzero(has_level & (lows[:, 1] <= tree) & (highs[:, 1] >= tree))
     next_range = np.searchsorted(ranges[:, 1], lows[found, 2], "right")
     next_start = ranges[np.minimum(next_range, len(ranges) - 1), 0]
     return [int(n) for n in found[(next_range < len(ranges)) & (next_start <= highs[found, 2])]]
