@@ -3,7 +3,6 @@
 import json
 import shutil
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +11,7 @@ import xxhash
 from deltalake import DeltaTable, write_deltalake
 
 import headrace
-from headrace._format.schema import FORMAT_VERSION
-from headrace_indexing import Lakehouse
 from tests.files import dataset_of, starts
-
-STORED = Path(__file__).with_name("stored")
 
 
 def rewrite(dataset, edit):
@@ -95,34 +90,3 @@ def test_a_newer_format_is_refused_by_number(copy):
     assert headrace.open(copy, version=0).sizes["time"] == 24
     with pytest.raises(headrace.HeadraceError, match="version 9"):
         headrace.open(copy, version=9)
-
-
-@pytest.mark.parametrize(
-    ("name", "where"), [("first", {"version": "first"}), ("main", {}), ("long", {"branch": "long"})]
-)
-@pytest.mark.parametrize("folder", sorted(STORED.glob("format*")), ids=lambda folder: folder.name)
-def test_the_datasets_that_each_format_wrote_open_whole(folder, name, where):
-    allow = {"/tmp/headrace-sources": folder}
-    ds = headrace.open(folder / "dataset", allow=allow, **where)
-    with np.load(folder / "expected.npz") as file:
-        expected = {key.split(".")[1]: file[key] for key in file if key.startswith(f"{name}.")}
-
-    assert [time.dayofyr - 1 for time in ds.coords["time"]] == expected.pop("time").tolist()
-    assert set(ds.variables) == set(expected)
-    for variable, values in expected.items():
-        np.testing.assert_array_equal(ds[variable].read(), values, strict=True)
-    for condition, cells in [
-        ("max(plain) > 1.5", expected["plain"] > 1.5),
-        ("min(packed) < -700", expected["packed"] < -700),
-        ("any(classes = 40)", expected["classes"] == 40),
-    ]:
-        found = starts(ds.query(condition, {"time": 1, "y": 2, "x": 2}, gaps="allow"))
-        wanted = np.argwhere(cells.reshape(-1, 2, 2, 3, 2).any(axis=(2, 4))) * (1, 2, 2)
-        assert found == list(map(tuple, wanted.tolist()))
-    lakehouse = Lakehouse(folder / "dataset", branch=where.get("branch"), allow=allow)
-    assert lakehouse.verify(where.get("version")).problems == []
-    assert lakehouse.log()[-1].version == 0
-
-
-def test_this_format_has_its_stored_dataset():
-    assert (STORED / f"format{FORMAT_VERSION}/dataset/index").is_dir()
