@@ -4,6 +4,9 @@ BIN := .venv/bin
 SOAK_TESTS := $(addprefix tests/test_,airflow.py cassandra.py cluster.py crashes.py growing.py model.py \
 	regions.py sample_edits.py sample_sources.py spark.py writers.py) tests/test_*_properties.py
 
+# Tests and benchmarks start hundreds of processes, each of which would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test soak lint services bench constraints clean
 
 demo: .venv/.demo $(if $(filter spark,$(ENGINE)),.venv/.spark)
