@@ -11,6 +11,7 @@ import numcodecs
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 from deltalake import DeltaTable
 
 import headrace
@@ -54,6 +55,14 @@ def index_rows(dataset, version=None):
     files = DeltaTable(Path(dataset, "index"), version).file_uris()
     tables = [pq.read_table(file) for file in files]
     return pa.concat_tables([table.cast(tables[0].schema) for table in tables]).to_pylist()
+
+
+def check_footer_checksums(dataset):
+    """Each of the latest version's index files is named as the format's page says."""
+    for uri in DeltaTable(dataset / "index").file_uris():
+        content = Path(uri).read_bytes()
+        footer = content[-8 - int.from_bytes(content[-8:-4], "little") :]
+        assert f"-x{xxhash.xxh3_64_hexdigest(footer)}" in Path(uri).name
 
 
 def read_by_the_format_doc(dataset, name):

@@ -86,11 +86,9 @@ def test_scattered_blocks_that_are_fetched_together_survive_faults(noise, server
 
 
 def test_a_flipped_bit_in_the_index_is_fetched_again(noise, server):
-    server.fault = lambda path, start, tries: (
-        "flip" if "00000.parquet" in path and tries == 1 else None
-    )
+    server.fault = lambda path, start, tries: "flip" if "-00000-x" in path and tries == 1 else None
     np.testing.assert_array_equal(headrace.open(f"{server.url}/ds")["v"].read(), noise[1])
-    assert sum("00000.parquet" in path for path, *_ in server.requests) > 1
+    assert sum("-00000-x" in path for path, *_ in server.requests) > 1
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ import xxhash
 from deltalake import DeltaTable, write_deltalake
 
 import headrace
-from tests.files import dataset_of, starts
+from headrace_indexing import Lakehouse
+from tests.files import check_footer_checksums, dataset_of, starts
 
 
 def rewrite(dataset, edit):
@@ -81,6 +82,27 @@ def test_a_bad_row_is_an_error(copy, change, message):
     rewrite(copy, lambda row: row.update(change) if (row["level"], row["node"]) == (0, 0) else None)
     with pytest.raises(headrace.HeadraceError, match=message):
         headrace.open(copy)["v"].read()
+
+
+@pytest.mark.parametrize(
+    ("sound", "damaged"),
+    [
+        # Thrift for the column `sum`. Arrow would read its doubles as integers, and cast them.
+        (b"\x15\n%\x02\x18\x03sum", b"\x15\x02%\x02\x18\x03sum"),
+        # It would abort the process over a `level` that has no NULLs.
+        (b"%\x02\x18\x05level", b"%\x00\x18\x05level"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["*-head.parquet", "*-00000-*.parquet"])
+def test_a_flipped_bit_in_a_footer_is_an_error(copy, kind, sound, damaged):
+    check_footer_checksums(copy)
+    (file,) = (copy / "index").glob(kind)
+    file.write_bytes(file.read_bytes().replace(sound, damaged))
+
+    with pytest.raises(headrace.HeadraceError, match=f"{file.name}.*does not match the checksum"):
+        headrace.open(copy).query("mean(v) > 1000", {"time": 2})
+    with pytest.raises(headrace.HeadraceError, match="does not match the checksum"):
+        Lakehouse(copy).delete("time = '2000-01-02'")
 
 
 def test_a_newer_format_is_refused_by_number(copy):

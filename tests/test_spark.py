@@ -9,7 +9,7 @@ from deltalake import DeltaTable
 
 import headrace
 from headrace_indexing import Lakehouse, ingest
-from tests.files import index_rows, starts, write_netcdf
+from tests.files import check_footer_checksums, index_rows, starts, write_netcdf
 from tests.lake import SOAK, check_latest, packs_of, write_days
 
 BLOCK = {"time": 2, "y": 3, "x": 3}
@@ -58,6 +58,7 @@ def test_the_engines_give_the_same_index_and_append_to_each_other(
         ingest(files[:2], tmp_path / name, block=BLOCK, engine=engines[0])
         ingest(files, tmp_path / name, engine=engines[1])
         check_answers(headrace.open(tmp_path / name), v)
+        check_footer_checksums(tmp_path / name)
 
     assert comparable(tmp_path / "a") == comparable(tmp_path / "b")
     assert {row["level"] for row in index_rows(tmp_path / "a")} >= {0, 1, 16, 17}

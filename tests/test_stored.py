@@ -77,6 +77,12 @@ def test_a_collection_after_an_append_a_delete_and_a_correction(folder, written)
     assert Lakehouse(folder / "collection").verify().problems == []
 
 
+def test_index_files_whose_names_have_checksums(folder):
+    values = headrace.open(folder / "checksummed")["v"].read()
+    np.testing.assert_array_equal(values, np.arange(24, dtype="f4").reshape(6, 4), strict=True)
+    assert Lakehouse(folder / "checksummed").verify().problems == []
+
+
 def test_a_saved_selection_and_a_loaders_state(folder):
     selection = headrace.load_selection(folder / "selection.json", dataset=folder / "collection")
     assert selection.to_arrow()["number"].to_pylist() == [1, 3, 4, 6]

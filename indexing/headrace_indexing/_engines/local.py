@@ -145,8 +145,8 @@ class _Files:
         if self._count:
             rows = pa.concat_tables(self._waiting)
             for first in range(0, self._count, 2 * ROWS_PER_FILE):
-                name = f"part-{len(self.written):05d}.parquet"
+                stem = f"part-{len(self.written):05d}"
                 self.written.append(
-                    write_file(self._staging, name, rows.slice(first, 2 * ROWS_PER_FILE))
+                    write_file(self._staging, stem, rows.slice(first, 2 * ROWS_PER_FILE))
                 )
         self._waiting, self._count = [], 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,6 +17,7 @@ from headrace._errors import StorageError
 from headrace._format.manifest import Manifest
 from headrace._format.schema import BLOCK_LEVEL, MANIFEST_LEVEL, ROWS_PER_FILE, SEGMENT_LEVEL
 from headrace._index.tree import Index
+from headrace._storage.fetcher import Fetcher
 from headrace._storage.location import Location
 from headrace_indexing._engines import Engine
 from headrace_indexing._writing.objects import at_once, copy
@@ -54,7 +56,8 @@ class Revision:
     """Writes a job's index files. What an attempt at a commit made, the next one reuses."""
 
     def __init__(self, dataset: Location, table: str, job: str) -> None:
-        self._dataset, self._folder, self._table, self._job = dataset, table, dataset / table, job
+        self._dataset, self._folder, self._table = dataset, table, dataset / table
+        self._stems = (f"{job}-{number:05d}" for number in itertools.count())
         self.names: list[str] = []
         self._copied: dict[tuple[str, str], DataFile] = {}
         self._rewritten: dict[Any, list[DataFile]] = {}
@@ -94,11 +97,11 @@ class Revision:
 
         document = {"level": MANIFEST_LEVEL, "tree": 0, "node": 0}
         manifest = rows_table({**document, "document": change.manifest.to_json()}, 1)
-        own = [(self._name(HEAD_SUFFIX), pa.concat_tables([manifest, spine.open_rows]))]
-        own += [(self._name("-sealed.parquet"), rows) for rows in spine.sealed]
+        own = [(pa.concat_tables([manifest, spine.open_rows]), HEAD_SUFFIX)]
+        own += [(rows, "-sealed.parquet") for rows in spine.sealed]
         if len(records):
-            own.append((self._name("-sources.parquet"), records))
-        added += at_once(lambda file: write_file(self._table, *file), own)
+            own.append((records, "-sources.parquet"))
+        added += at_once(lambda file: self._write(*file), [(next(self._stems), *f) for f in own])
         return added, [path for path in (base.snapshot.paths if base else ()) if path not in kept]
 
     def _merged(
@@ -112,9 +115,10 @@ class Revision:
         merged = self._rewrite(index, groups, np.empty(0, np.int64), workers)
         return [f for f in added if f.path not in gone] + merged, {f.path for f in kept} - gone
 
-    def _name(self, ending: str) -> str:
-        self.names.append(f"{self._job}-{len(self.names):05d}{ending}")
-        return self.names[-1]
+    def _write(self, stem: str, rows: pa.Table, ending: str) -> DataFile:
+        file = write_file(self._table, stem, rows, ending)
+        self.names.append(file.path)
+        return file
 
     def _bring(self, index: Index, files: Sequence[int], rename: bool) -> list[DataFile]:
         """Copy files within the store, so that no block row passes through here."""
@@ -122,13 +126,22 @@ class Revision:
         found = [DataFile.of(index.snapshot, file) for file in files]
         if folder == self._table:
             return found
-        new = {
-            file.path: replace(file, path=self._name(".parquet")) if rename else file
-            for file in found
+
+        def bring(number: int, file: DataFile, stem: str) -> None:
+            name = file.path
+            if rename:
+                name = f"{stem}{index.files.mark(fetcher, number)}.parquet"
+                self.names.append(name)
+            copy(folder / file.path, self._table / name)
+            self._copied[index.table, file.path] = replace(file, path=name)
+
+        new = [
+            (number, file, next(self._stems))
+            for number, file in zip(files, found, strict=True)
             if (index.table, file.path) not in self._copied
-        }
-        at_once(lambda path: copy(folder / path, self._table / new[path].path), new)
-        self._copied |= {(index.table, path): file for path, file in new.items()}
+        ]
+        with Fetcher(index.location) as fetcher:
+            at_once(lambda file: bring(*file), new)
         return [self._copied[index.table, file.path] for file in found]
 
     def _without(
@@ -148,7 +161,7 @@ class Revision:
         snapshot = index.snapshot
         keys = [(retired.tobytes(), *(snapshot.paths[n] for n in group)) for group in groups]
         tasks = {
-            key: (Index(index.location, snapshot.only(group), index.table), self._name(".parquet"))
+            key: (Index(index.location, snapshot.only(group), index.table), next(self._stems))
             for key, group in zip(keys, groups, strict=True)
             if key not in self._rewritten
         }
@@ -156,6 +169,7 @@ class Revision:
         work, items = partial(_rewrite, self._table, retired), list(tasks.values())
         results = workers.map(work, items, "Rewriting the index") if workers else map(work, items)
         self._rewritten.update(zip(tasks, results, strict=True))
+        self.names += [file.path for key in tasks for file in self._rewritten[key]]
         return [file for key in keys for file in self._rewritten[key]]
 
 
@@ -181,10 +195,10 @@ def mergeable(index: Index) -> list[list[int]]:
 
 
 def _rewrite(table: Location, retired: Array, task: tuple[Index, str]) -> list[DataFile]:
-    index, name = task
+    index, stem = task
     rows = rows_of_files(index, range(len(index.snapshot.paths)))
     rows = rows.filter(pc.invert(pc.is_in(rows["tree"], pa.array(retired))))
-    return [write_file(table, name, rows)] if len(rows) else []
+    return [write_file(table, stem, rows)] if len(rows) else []
 
 
 def _others(index: Index, files: Sequence[int]) -> list[int]:

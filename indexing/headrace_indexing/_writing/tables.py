@@ -23,6 +23,7 @@ from deltalake.transaction import (
 )
 
 from headrace._errors import StorageError
+from headrace._format.footers import mark_of
 from headrace._format.schema import KEY_COLUMNS, ROW_SCHEMA, ROWS_PER_GROUP, TABLE_PROPERTIES
 from headrace._index.tree import Index
 from headrace._storage.delta_log import (
@@ -71,7 +72,7 @@ def rows_of_files(index: Index, files: Iterable[int]) -> pa.Table:
         return pa.concat_tables(index.files.whole_files(fetcher, files) or [NO_ROWS])
 
 
-def write_file(table: Location, name: str, rows: pa.Table) -> DataFile:
+def write_file(table: Location, stem: str, rows: pa.Table, ending: str = ".parquet") -> DataFile:
     sink = pa.BufferOutputStream()
     pq.write_table(
         in_key_order(rows),
@@ -84,6 +85,7 @@ def write_file(table: Location, name: str, rows: pa.Table) -> DataFile:
         store_schema=False,
     )
     content = memoryview(sink.getvalue())
+    name = f"{stem}{mark_of(np.frombuffer(content, np.uint8))}{ending}"
     (table / name).write(content)
     ends = [pc.min_max(rows[column]).as_py() for column in KEY_COLUMNS]
     return DataFile(

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from headrace._arrays import Array, run_starts
+from headrace._format.footers import check_footer, footer_length, mark_in, mark_of
 from headrace._format.schema import (
     BLOCK_LEVEL,
     EXACT_COLUMNS,
@@ -136,11 +137,17 @@ class IndexFiles:
     def whole_files(self, fetcher: Fetcher, files: Iterable[int]) -> list[pa.Table]:
         """Every column of some files, for writers."""
 
-        def parse(buffers: list[Array]) -> pa.Table:
+        def parse(file: int, buffers: list[Array]) -> pa.Table:
+            check_footer(self._snapshot.paths[file], buffers[0])
             return _open(pa.BufferReader(buffers[0])).read(use_threads=False).cast(ROW_SCHEMA)
 
         sizes = self._snapshot.sizes
-        return fetcher.fetch(self._read(file, 0, int(sizes[file]), parse) for file in files)
+        return fetcher.fetch(self._read(n, 0, int(sizes[n]), partial(parse, n)) for n in files)
+
+    def mark(self, fetcher: Fetcher, file: int) -> str:
+        """The checksum of a file's footer, for the name of a copy."""
+        named = mark_in(self._snapshot.paths[file])
+        return named or mark_of(self._footers(fetcher, {file})[file].tail)
 
     def scan(
         self,
@@ -164,7 +171,8 @@ class IndexFiles:
             reads = []
             for file, tail in tails.items():
                 size = int(self._snapshot.sizes[file])
-                reads.append(self._read(file, max(size - tail, 0), size, partial(_footer, size)))
+                parse = partial(_footer, self._snapshot.paths[file], size)
+                reads.append(self._read(file, max(size - tail, 0), size, parse))
             outcomes = dict(zip(tails, fetcher.fetch(reads), strict=True))
             tails = {file: more for file, more in outcomes.items() if isinstance(more, int)}
             found |= self._store({file: outcomes[file] for file in outcomes.keys() - tails.keys()})
@@ -189,7 +197,7 @@ class IndexFiles:
                 try:
                     loaded[name] = _row_group(footer, *name, tail_start, [footer.tail])
                     continue
-                except (OSError, pa.ArrowException):
+                except (OSError, ValueError, pa.ArrowException):
                     pass  # Damaged on the way; the fetcher tries again and reports.
             reads[name] = self._read(file, start, stop, partial(_row_group, footer, *name, start))
         loaded.update(zip(reads, fetcher.fetch(reads.values()), strict=True))
@@ -224,22 +232,22 @@ def may_hold(lows: Array, highs: Array, level: int, tree: int, ranges: Array) ->
     return [int(n) for n in found[(next_range < len(ranges)) & (next_start <= highs[found, 2])]]
 
 
-def _footer(size: int, buffers: list[Array]) -> _Footer | int:
+def _footer(name: str, size: int, buffers: list[Array]) -> _Footer | int:
     """The footer in a file's tail, or the length of the tail that holds it."""
     (tail,) = buffers
-    length = int.from_bytes(bytes(tail[-8:-4]), "little") + 8
-    if bytes(tail[-4:]) != b"PAR1" or length > size:
-        raise ValueError("it does not end like a Parquet file")
+    if (length := footer_length(tail)) > size:
+        raise ValueError("its footer claims to be longer than the file")
     if length > len(tail):
         return length
+    check_footer(name, tail)
     metadata = pq.read_metadata(pa.BufferReader(tail[-length:]))
     names = [metadata.schema.column(n).path.partition(".")[0] for n in range(metadata.num_columns)]
     lows = np.full((metadata.num_row_groups, len(KEY_COLUMNS)), _INT64.min)
     highs = np.full_like(lows, _INT64.max)
     for number in range(metadata.num_row_groups):
         group = metadata.row_group(number)
-        for at, name in enumerate(KEY_COLUMNS):
-            statistics = group.column(names.index(name)).statistics
+        for at, column in enumerate(KEY_COLUMNS):
+            statistics = group.column(names.index(column)).statistics
             if statistics is not None and statistics.has_min_max:
                 lows[number, at], highs[number, at] = statistics.min, statistics.max
     return _Footer(metadata, size, tail, names, lows, highs)
