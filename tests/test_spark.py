@@ -99,6 +99,15 @@ def test_an_executors_error_is_one_clear_line(spark, series, tmp_path):
     assert not (tmp_path / "ds").exists()
 
 
+def test_python_does_not_search_the_aws_sdk_for_modules(spark):
+    def jars(_):
+        return [os.path.basename(path) for path in sys.path if "aws" in path]
+
+    (on_executor,) = spark.sparkContext.parallelize([0], 1).map(jars).collect()
+    for found in (jars(0), on_executor):
+        assert [name.partition("_")[0] for name in found] == ["org.apache.hadoop"]
+
+
 def test_missing_java_is_one_line(field_file, tmp_path):
     command = os.path.join(os.path.dirname(sys.executable), "headrace")
     finished = subprocess.run(

@@ -18,6 +18,7 @@ from headrace._storage.location import Location
 from headrace._storage.options import GcsOptions, S3Options
 
 _GCS_CONNECTOR = "com.google.cloud.bigdataoss:gcs-connector:4.0.4"
+_AWS_SDK = "software.amazon.awssdk_bundle-"
 _GCS_CLASSES = "com.google.cloud.hadoop.fs.gcs"
 _NEEDED_CLASSES = {
     "file": "io.delta.sql.DeltaSparkSessionExtension",
@@ -59,7 +60,17 @@ def session_for(*protocols: str) -> SparkSession:
                 f"The running Spark session lacks {_NEEDED_CLASSES[protocol]}. Start it with "
                 f"--packages {','.join(packages_for(*protocols))}{shaded}."
             ) from None
+    _keep_aws_sdk_from_python(session)
     return session
+
+
+def _keep_aws_sdk_from_python(session: SparkSession) -> None:
+    """Spark puts every jar of `--packages` on Python's path, in case it has modules.
+
+    This one has none, and listing it costs each process seconds and hundreds of megabytes.
+    """
+    for paths in (sys.path, session.sparkContext._python_includes or []):
+        paths[:] = [path for path in paths if _AWS_SDK not in os.path.basename(path)]
 
 
 def hadoop_url(location: Location) -> str:
