@@ -1,6 +1,7 @@
 PYTHON ?= python3
 ENGINE ?= local
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder
 SOAK_TESTS := $(addprefix tests/test_,airflow.py cassandra.py cluster.py crashes.py growing.py model.py \
 	regions.py sample_edits.py sample_sources.py spark.py writers.py) tests/test_*_properties.py
 
@@ -13,7 +14,7 @@ demo: .venv/.demo $(if $(filter spark,$(ENGINE)),.venv/.spark)
 	$(BIN)/python examples/demo.py --engine $(ENGINE)
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -22,7 +23,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 soak: .venv/.dev
-	HEADRACE_SOAK=1 HEADRACE_REQUIRE_SERVICES=1 $(BIN)/python -m pytest --timeout 7200 $(SOAK_TESTS) $(ARGS)
+	HEADRACE_SOAK=1 HEADRACE_REQUIRE_SERVICES=1 $(PYTEST) --timeout 7200 $(SOAK_TESTS) $(ARGS)
 
 services: | $(BIN)/uv
 	bash scripts/install-services.sh
