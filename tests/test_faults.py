@@ -11,9 +11,11 @@ import time
 
 import numpy as np
 import pytest
+import zarr
 from torch.utils.data import DataLoader
 
 import headrace
+from headrace._storage import transport
 from headrace._storage.depth import FIRST_DEPTH, DepthControl
 from headrace_indexing import ingest
 from tests.faulty import FaultyServer
@@ -83,6 +85,52 @@ def test_scattered_blocks_that_are_fetched_together_survive_faults(noise, server
     assert len(set(server.requests)) == 40
     assert fault or len(server.requests) < 45
     np.testing.assert_array_equal(view[:130].read(), noise[1][:130])
+
+
+@pytest.fixture(scope="module")
+def chunks(noise):
+    """The dataset `chunks`, which indexes a Zarr with an object for each step."""
+    folder, values = noise
+    zarr.open_group(folder / "a.zarr").create_array(
+        "v", data=values[:60], chunks=(1, 64, 64), dimension_names=("t", "y", "x")
+    )
+    ingest(folder / "a.zarr", folder / "chunks", in_place=True)
+    return values[:60]
+
+
+@pytest.fixture
+def bundled(noise, chunks, server, monkeypatch):
+    """That dataset, its loader once it knows that the store is near, and the bundles' sizes."""
+    monkeypatch.setattr("headrace._storage.depth._NEAR_SECONDS", 60)
+    sizes, together = [], transport._all_or_none
+    monkeypatch.setattr(transport, "_all_or_none", lambda r: (sizes.append(len(r)), together(r))[1])
+    ds = headrace.open(noise[0] / "chunks", allow={noise[0]: server.url})
+    batches = ds.query(window=WINDOW).to_numpy(4, shuffle=True)
+    checked(batches, chunks)
+    assert not sizes, "a near index must not make the sources count as near"
+    server.requests.clear()
+    return ds, batches, sizes
+
+
+@pytest.mark.parametrize("fault", [None, *FAULTS])
+def test_objects_that_are_fetched_together_survive_faults(chunks, server, bundled, fault):
+    ds, batches, sizes = bundled
+    failing = itertools.cycle([fault, None, None])
+    server.fault = lambda path, start, tries: next(failing) if tries == 1 else None
+
+    assert len(set(checked(batches, chunks))) == 60
+    assert sizes[:2] == [10, 10]
+    np.testing.assert_array_equal(ds["v"][::4].read(), chunks[::4])
+    np.testing.assert_array_equal(ds["v"].read(), chunks)
+
+
+@pytest.mark.parametrize("step", [20, 23])
+@pytest.mark.parametrize(("fault", "message"), [(404, "source is gone"), ("flip", "has changed")])
+def test_the_one_object_that_fails_among_them_is_named(server, bundled, step, fault, message):
+    server.fault = lambda path, *_: fault if f"/c/{step}/" in path else None
+    with pytest.raises(headrace.HeadraceError, match=f"/c/{step}/0/0 .* t={step}, .*{message}"):
+        list(bundled[1])
+    assert bundled[2]
 
 
 def test_a_flipped_bit_in_the_index_is_fetched_again(noise, server):

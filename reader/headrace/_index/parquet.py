@@ -205,7 +205,7 @@ class IndexFiles:
 
     def _read(self, file: int, start: int, stop: int, parse: Any) -> Read:
         key = f"{self._table}/{self._snapshot.paths[file]}"
-        return Read(key, [start], [stop - start], parse=parse)
+        return Read([key], [start], [stop - start], parse=parse)
 
     def _cached(self, names: Iterable[Any]) -> dict[Any, Any]:
         with self.lock:

@@ -56,7 +56,8 @@ class Blocks:
     def undecodable(self, block: int, error: Exception) -> StorageError:
         name = name_block(self.variable, self._nodes["start"], block)
         read = self.requests[self.request_of[block]].read
-        where = read.store / read.key if read.store else read.key
+        key = read.keys[self.part_of[block]]
+        where = read.store / key if read.store else key
         return StorageError(f"Cannot decode {name} in {where}: {error}")
 
     def take_stored(self, block: int) -> Array:

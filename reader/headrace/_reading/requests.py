@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -73,22 +74,28 @@ def requests_for(found: Overlaps) -> tuple[list[Request], Array, Array]:
     order = np.lexsort((nodes["offset"][stored], objects))
     stored, objects = stored[order], objects[order]
     rows = nodes.take(stored)
-    columns = [rows[name].tolist() for name in ("offset", "bytes", "checksum")]
     runs, starts = merge_ranges(objects, rows["offset"], rows["bytes"]), rows["start"]
     numbers = objects.tolist()
     addresses = _addresses(found.lookup.index, set(numbers))
+    columns: list[list[Any]] = [[addresses[number][1] for number in numbers]]
+    columns += [rows[name].tolist() for name in ("offset", "bytes", "checksum")]
     fetcher, sizes = found.lookup.fetcher, [run.stop - run.start for run in runs]
     ranges = np.repeat(np.arange(len(runs)), sizes).tolist()
-    if fetcher.bundles:
-        most = {number: fetcher.ranges_at_once(store) for number, (store, _) in addresses.items()}
-        runs = _bundled(runs, numbers, offsets(rows["bytes"]).tolist(), most)
+    # As with a Zarr that has no shards, or a folder of pictures.
+    has_object_each = len(addresses) == len(runs)
+    if fetcher.bundles or has_object_each:
+        stores = {number >> 32: store for number, (store, _) in addresses.items()}
+        at_once = {number: fetcher.ranges_at_once(store) for number, store in stores.items()}
+        homes = rows["store"].tolist() if has_object_each else numbers
+        most = [at_once[number >> 32] for number in numbers]
+        runs = _bundled(runs, homes, offsets(rows["bytes"]).tolist(), most)
     requests = []
     for run in runs:
-        places, lengths, checksums = (column[run] for column in columns)
+        keys, places, lengths, checksums = (column[run] for column in columns)
         name_part = partial(name_block, found.variable, starts[run])
-        store, key = addresses[numbers[run.start]]
+        store = addresses[numbers[run.start]][0]
         several = ranges[run] if ranges[run.start] != ranges[run.stop - 1] else None
-        read = Read(key, places, lengths, checksums, name_part, store=store, ranges=several)
+        read = Read(keys, places, lengths, checksums, name_part, store=store, ranges=several)
         requests.append(Request(fetcher, read))
     counts = np.array([run.stop - run.start for run in runs], np.int64)
     request_of, part_of = np.full(len(nodes), -1), np.zeros(len(nodes), np.int64)
@@ -97,14 +104,14 @@ def requests_for(found: Overlaps) -> tuple[list[Request], Array, Array]:
 
 
 def _bundled(
-    runs: list[slice], objects: list[int], before: list[int], most: dict[int, int]
+    runs: list[slice], homes: list[int], before: list[int], most: list[int]
 ) -> list[slice]:
-    """Join the small ranges of each object, up to `most` of them."""
+    """Join the small ranges of each object or store. The other lists have an item a block."""
     bundles, count = list[slice](), 0
     for run in runs:
-        first, here = bundles[-1].start if bundles else -1, objects[run.start]
-        fits = count < most[here] and before[run.stop] - before[first] <= _LARGEST_BUNDLE
-        if bundles and objects[first] == here and fits:
+        first, here = bundles[-1].start if bundles else -1, homes[run.start]
+        fits = count < most[run.start] and before[run.stop] - before[first] <= _LARGEST_BUNDLE
+        if bundles and homes[first] == here and fits:
             bundles[-1], count = slice(first, run.stop), count + 1
         else:
             bundles.append(run)

@@ -29,6 +29,8 @@ class DepthControl:
         # Per size class, since a large reply is slow even on an idle link.
         self._best_seconds: dict[int, float] = {}
         self._recent_seconds: deque[float] = deque(maxlen=128)
+        # An index on local disk says nothing of the sources that it points at.
+        self._near_stores: set[str] = set()
         self._rate_before_growth = math.inf
         self._growth = 2.0
         self._start_round(now)
@@ -56,10 +58,13 @@ class DepthControl:
         self._throttled += 1
         self._end_round_if_due(now)
 
-    @property
-    def is_near(self) -> bool:
-        """Whether replies can come so soon that the CPU is the limit, not the delay."""
-        return min(list(self._best_seconds.values()), default=math.inf) < _NEAR_SECONDS
+    def heard_from(self, store: str, seconds: float) -> None:
+        if seconds < _NEAR_SECONDS:
+            self._near_stores.add(store)
+
+    def is_near(self, store: str) -> bool:
+        """Whether its replies can come so soon that the CPU is the limit, not the delay."""
+        return store in self._near_stores
 
     def patience(self) -> float:
         """Seconds after which a request counts as a straggler."""
@@ -86,6 +91,7 @@ class DepthControl:
             if slowdown > 4 and self.depth <= LEAST_DEPTH:
                 # So few requests are no queue: the route itself has become slower.
                 self._best_seconds.clear()
+                self._near_stores.clear()
         least = min(least, self.depth + 1)
         self.depth = min(max(round(self.depth * factor), least), self._most)
         self._rate_before_growth = rate if factor > 1 else math.inf

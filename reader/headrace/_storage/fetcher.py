@@ -103,7 +103,7 @@ class Fetcher:
     Everything but its public methods runs on the process's event loop.
     """
 
-    # Whether scattered blocks may share a `Read`, which then comes only as a whole.
+    # Whether scattered blocks of one object may share a `Read`, which then comes only as a whole.
     bundles = False
 
     def __init__(
@@ -135,8 +135,8 @@ class Fetcher:
 
     def ranges_at_once(self, store: Location | None) -> int:
         """How many ranges a `Read` should hold. Far away, one straggler would delay them all."""
-        is_cheap = self._control.is_near and isinstance(self._transport(store), Bundling)
-        return RANGES_AT_ONCE if is_cheap else 1
+        is_near = self._control.is_near((store or self._location).url)
+        return RANGES_AT_ONCE if is_near and isinstance(self._transport(store), Bundling) else 1
 
     def _transport(self, store: Location | None) -> Transport:
         place = store or self._location
@@ -233,11 +233,11 @@ class Fetcher:
         self.counters.requests += len(spans)
         try:
             transport: Any = self._transport(job.read.store)
-            starts, stops, _ = zip(*spans, strict=True)
+            keys, starts, stops, _ = zip(*spans, strict=True)
             attempt = asyncio.ensure_future(
-                transport.get_several(job.read.key, starts, stops)
+                transport.get_several(keys, starts, stops)
                 if len(spans) > 1
-                else transport.get(job.read.key, starts[0], stops[0])
+                else transport.get(keys[0], starts[0], stops[0])
             )
         except Exception as error:
             self._failed(job, Failure.REFUSED, job.place.describe(error))
@@ -256,7 +256,7 @@ class Fetcher:
             return
         replies = attempt.result() if len(spans) > 1 else [attempt.result()]
         read, now, damaged = job.read, time.monotonic(), None
-        for (start, stop, parts), reply in zip(spans, replies, strict=True):
+        for (_, start, stop, parts), reply in zip(spans, replies, strict=True):
             # Slices of an array, unlike those of a memoryview, give the garbage collector no work.
             data = np.frombuffer(reply, np.uint8)
             self.counters.bytes += len(data)
@@ -272,6 +272,7 @@ class Fetcher:
                     job.buffers[number] = part
                 else:
                     damaged = read.name_part(number) if read.name_part else f"part {number}"
+        self._control.heard_from(job.place.url, now - began)
         self._stop_attempts(job)
         if damaged:
             self._failed(job, Failure.DAMAGED, f"wrong checksum of {damaged}")
@@ -303,7 +304,8 @@ class Fetcher:
         tries = job.failures[failure] = job.failures.get(failure, 0) + 1
         if failure is Failure.THROTTLED:
             self._control.throttled(time.monotonic())
-        if (pause := pause_after(failure, tries)) is None:
+        # Which of several requests failed shows only when they are made one at a time.
+        if (pause := pause_after(failure, tries)) is None and len(job.spans) < 2:
             is_source = job.read.store and job.place.protocol != "cassandra"
             advice = advice or (_ADVICE | _ADVICE_ON_SOURCES if is_source else _ADVICE)[failure]
             self._give_up(job, f"{advice} Try {tries} gave: {detail}")
@@ -313,15 +315,15 @@ class Fetcher:
                 self._transports[job.place.url] = transport_for(job.place, renew=True)
         if not job.running:
             self.counters.retries += 1
-            self._loop.call_later(pause, self._launch, job)
+            self._loop.call_later(pause or 0, self._launch, job)
 
     def _give_up(self, job: _Job, reason: str) -> None:
         self._retire(job)
-        read, (start, stop, parts) = job.read, (job.spans or job.read.spans(job.absent()))[0]
+        read, (key, start, stop, parts) = job.read, (job.spans or job.read.spans(job.absent()))[0]
         holding = f" ({read.name_part(parts[0])})" if read.name_part else ""
         job.result.set_exception(
             StorageError(
-                f"Cannot read bytes {start}-{stop} of {job.place / read.key}{holding}: {reason}"
+                f"Cannot read bytes {start}-{stop} of {job.place / key}{holding}: {reason}"
             )
         )
         self._loop.call_soon(self._advance)

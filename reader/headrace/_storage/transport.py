@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Awaitable, Sequence
 from datetime import timedelta
-from functools import partial
 from typing import Any, Protocol, runtime_checkable
 from urllib.parse import quote, urlsplit
 
@@ -54,9 +53,11 @@ class Transport(Protocol):
 
 @runtime_checkable
 class Bundling(Protocol):
-    """A transport for which several ranges cost the interpreter about as much as one."""
+    """A transport for which ranges cost the interpreter less together than one by one."""
 
-    def get_several(self, key: str, starts: Sequence[int], stops: Sequence[int]) -> Awaitable[Any]:
+    def get_several(
+        self, keys: Sequence[str], starts: Sequence[int], stops: Sequence[int]
+    ) -> Awaitable[Any]:
         """A buffer for each range. If one fails, all do."""
 
 
@@ -67,15 +68,23 @@ class _LocalFiles:
     def get(self, key: str, start: int, stop: int) -> Awaitable[Any]:
         return asyncio.get_running_loop().run_in_executor(None, self._read, key, start, stop)
 
-    def get_several(self, key: str, starts: Sequence[int], stops: Sequence[int]) -> Awaitable[Any]:
+    def get_several(
+        self, keys: Sequence[str], starts: Sequence[int], stops: Sequence[int]
+    ) -> Awaitable[Any]:
         return asyncio.get_running_loop().run_in_executor(
-            None, list, map(partial(self._read, key), starts, stops)
+            None, list, map(self._read, keys, starts, stops)
         )
 
     def _read(self, key: str, start: int, stop: int) -> bytes:
-        with open(os.path.join(self._folder, key), "rb") as file:
-            file.seek(start)
-            return file.read(stop - start)
+        # A file object makes more system calls, and each has to win the GIL back.
+        file = os.open(os.path.join(self._folder, key), os.O_RDONLY)
+        try:
+            data = b""
+            while start < stop and (more := os.pread(file, stop - start, start)):
+                data, start = data + more, start + len(more)
+            return data
+        finally:
+            os.close(file)
 
 
 class _Obstore:
@@ -105,8 +114,20 @@ class _Obstore:
     def get(self, key: str, start: int, stop: int) -> Awaitable[Any]:
         return self._store.get_range_async(key, start=start, end=stop)
 
-    def get_several(self, key: str, starts: Sequence[int], stops: Sequence[int]) -> Awaitable[Any]:
-        return self._store.get_ranges_async(key, starts=starts, ends=stops, coalesce=0)
+    def get_several(
+        self, keys: Sequence[str], starts: Sequence[int], stops: Sequence[int]
+    ) -> Awaitable[Any]:
+        if len(set(keys)) == 1:
+            return self._store.get_ranges_async(keys[0], starts=starts, ends=stops, coalesce=0)
+        return _all_or_none(list(map(self.get, keys, starts, stops)))
+
+
+def _all_or_none(requests: Sequence[Awaitable[Any]]) -> Awaitable[Any]:
+    """`gather` alone would leave the others running when one fails."""
+    running = list(map(asyncio.ensure_future, requests))
+    together = asyncio.gather(*running)
+    together.add_done_callback(lambda _: [request.cancel() for request in running])
+    return together
 
 
 class _Fsspec:

@@ -131,6 +131,7 @@ def _absent(read: Read, found: list[Array | None]) -> Read | None:
     name = read.name_part
     return replace(
         read,
+        keys=[read.keys[n] for n in parts],
         offsets=offsets,
         lengths=lengths,
         checksums=checksums,
